@@ -1,0 +1,33 @@
+"""Parse the command line, run one command, and turn our errors into a message."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..runtime.errors import DropserveError
+
+# Each is a module here with `configure(parser)` and `run(args)`. It imports anything heavy
+# inside `run`, so that `--help` stays quick.
+COMMANDS = ("export", "check", "serve", "demo")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="dropserve",
+        description="Export a PyTorch model to checked ONNX, and serve it with its uncertainty.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = import_module(f".{name}", __package__)
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    try:
+        return args.run(args) or 0
+    except DropserveError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""Stochastic depth, and reference networks that use it."""

@@ -1,0 +1,1 @@
+"""Everything that reads and runs a bundle. Nothing here imports torch."""

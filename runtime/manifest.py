@@ -1,0 +1,101 @@
+"""The schema of `manifest.json`: all that a reader knows about a bundle besides its graphs."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+BATCH = "batch"
+
+Task = Literal["classification", "multilabel", "regression"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Tensor(Record):
+    """An input or output. A word in `shape` is a dynamic axis; equal words have equal sizes."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+    @property
+    def batch_axis(self) -> int | None:
+        return self.shape.index(BATCH) if BATCH in self.shape else None
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Output(Tensor):
+    task: Task | None = None
+    class_axis: int | None = None
+    # How the task's probabilities arise, and whether the network has already applied it.
+    activation: Literal["softmax", "sigmoid"] | None = None
+    activated: bool = False
+    labels: tuple[str, ...] | None = None
+
+
+class Noise(Record):
+    """The distribution of one unit of a site.
+
+    bernoulli: `a` with probability `rate`, otherwise `b`.
+    uniform: between `a` and `b`.
+    normal: mean `a`, standard deviation `b`.
+    """
+
+    law: Literal["bernoulli", "uniform", "normal"]
+    a: float
+    b: float
+    rate: float = 0.0
+
+
+class Site(Record):
+    """One random draw of a forward pass, as the sampler takes it."""
+
+    name: str
+    operator: str
+    source: str
+    noise: Noise
+    # The draw's shape for one row; None marks an axis that follows the size of the input.
+    shape: tuple[int | None, ...] = ()
+    # Elements in one row of the largest activation between this site and the next.
+    width: int = 1
+
+    @property
+    def kind(self) -> Literal["gate", "mask"]:
+        single = all(size == 1 for size in self.shape)
+        return "gate" if single and self.noise.law == "bernoulli" else "mask"
+
+
+class Sampler(Record):
+    sites: tuple[Site, ...]
+    # What one run of the graph may hold: many rows of many samples, many rows of one, or one of one.
+    mode: Literal["shared", "rows", "single"]
+    # Elements in one row of the inputs at which the sites' widths were measured.
+    input_size: int
+
+
+class Check(Record):
+    name: str
+    status: Literal["passed", "failed", "not run"]
+    detail: str = ""
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    # SHA-256 of every other file in the bundle, by name.
+    files: dict[str, str] = {}
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Output, ...]
+    # The largest size of each dynamic axis that has one.
+    limits: dict[str, int] = {}
+    # False where rows affect each other, or an output has no batch axis: never merge callers then.
+    batchable: bool = True
+    sampler: Sampler | None = None
+    no_sampler_reason: str | None = None
+    stripped: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+    columns: tuple[str, ...] | None = None
