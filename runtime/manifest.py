@@ -78,6 +78,47 @@ class Sampler(Record):
     input_size: int
 
 
+class ImagePreprocessing(Record):
+    """Resize, crop the middle, then `(pixel * scale - mean) / std`. Sizes are (height, width).
+
+    stretch: resize to `size`.
+    shorter: scale the shorter side to `size[0]`.
+    bounded: the same, unless the longer side would then pass `size[1]`.
+    cover, contain: scale until the image covers `size`, or fits inside it on a border of `mean`.
+    """
+
+    kind: Literal["image"] = "image"
+    input: str
+    # An input that marks real pixels. With one, images of unequal size are padded into a batch.
+    mask: str | None = None
+    fit: Literal["stretch", "shorter", "bounded", "cover", "contain"]
+    size: tuple[int, int]
+    interpolation: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"]
+    crop: tuple[int, int] | None = None
+    # Where the margin is odd, torchvision rounds its half to even and transformers rounds down.
+    crop_rounding: Literal["even", "down"] = "even"
+    # Whether transparency is dropped, or laid over white.
+    alpha: Literal["drop", "white"] = "drop"
+    scale: float = 1 / 255
+    # One value for each channel: three for RGB, one for grey.
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class TextPreprocessing(Record):
+    """How the encodings of the bundle's `tokenizer.json` become a batch."""
+
+    kind: Literal["text"] = "text"
+    max_tokens: int | None
+    pad_id: int
+    pad_type_id: int = 0
+    padding_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] = "right"
+
+
+Preprocessing = ImagePreprocessing | TextPreprocessing
+
+
 class Check(Record):
     name: str
     status: Literal["passed", "failed", "not run"]
@@ -99,3 +140,4 @@ class Manifest(Record):
     stripped: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
     columns: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None

@@ -1,0 +1,114 @@
+"""Export a model as a checked bundle: the plain network, and its sampler."""
+
+import argparse
+from pathlib import Path
+from typing import get_args
+
+from ..runtime.manifest import Task
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="timm:NAME, torchvision:NAME, hf:NAME_OR_FOLDER, file.py:callable, "
+        "package.module:callable or file.onnx",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", type=Path, required=True, help="the bundle's folder"
+    )
+
+    model = parser.add_argument_group("the model")
+    model.add_argument(
+        "--arg",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="a Python literal or a string for the model's constructor, as in drop_path_rate=0.1",
+    )
+    weights = model.add_mutually_exclusive_group()
+    weights.add_argument(
+        "--weights", metavar="FILE", type=Path, help="safetensors, a state dict or a checkpoint"
+    )
+    weights.add_argument(
+        "--random-weights",
+        action="store_true",
+        help="export untrained weights, to try an architecture",
+    )
+    model.add_argument(
+        "--weights-key", metavar="KEY", help="which of a checkpoint's sets of weights to take"
+    )
+    model.add_argument(
+        "--trust-pickle",
+        action="store_true",
+        help="let --weights and --example run the code pickled in them",
+    )
+
+    interface = parser.add_argument_group("its inputs and outputs")
+    interface.add_argument(
+        "--input",
+        metavar="SPEC",
+        action="append",
+        default=[],
+        help="as in 'x:float32[batch,3,224,224]'; a word is a dynamic axis",
+    )
+    interface.add_argument(
+        "--example", metavar="FILE", type=Path, help="real inputs: .npy, .npz, .pt or .safetensors"
+    )
+    interface.add_argument("--task", choices=get_args(Task), help="what the outputs mean")
+    interface.add_argument(
+        "--class-axis", metavar="N", type=int, help="the classes' axis, where an output has several"
+    )
+    interface.add_argument(
+        "--labels", metavar="FILE", type=Path, help="the classes' names, one to a line"
+    )
+    interface.add_argument(
+        "--tokenizer",
+        metavar="NAME_OR_PATH",
+        help="a hub name, a folder or a tokenizer.json, for a text model that lacks its own",
+    )
+
+    sampling = parser.add_argument_group("uncertainty")
+    sampling.add_argument(
+        "--strip",
+        metavar="SITE",
+        action="append",
+        default=[],
+        help="hold a random site at its deterministic value",
+    )
+    sampling.add_argument(
+        "--no-uncertainty", action="store_true", help="export the plain network alone"
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..export import export_model
+    from ..export.sources import Request, load_source, parse_arguments
+
+    source = load_source(
+        Request(
+            source=args.source,
+            arguments=parse_arguments(args.arg),
+            weights=args.weights,
+            weights_key=args.weights_key,
+            random_weights=args.random_weights,
+            trust_pickle=args.trust_pickle,
+            inputs=tuple(args.input),
+            example=args.example,
+            task=args.task,
+            class_axis=args.class_axis,
+            labels=args.labels,
+            tokenizer=args.tokenizer,
+        )
+    )
+    for note in source.notes:
+        print(note, flush=True)
+    report = export_model(
+        source.model,
+        source.example,
+        args.output,
+        strip=args.strip,
+        uncertainty=not args.no_uncertainty,
+        **source.options(),
+    )
+    print(report)

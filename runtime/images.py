@@ -1,0 +1,156 @@
+"""Decode images and prepare them as timm, torchvision and transformers do, without torch."""
+
+import io
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from .errors import InputError
+from .manifest import ImagePreprocessing
+
+FORMATS = ("JPEG", "PNG", "WEBP")
+MAX_PIXELS = 80_000_000
+# A sliver of an image is small as it arrives, and huge once its shorter side has been scaled up.
+MAX_RESIZED_PIXELS = 16_000_000
+
+
+@dataclass(frozen=True)
+class ImagePreprocessor:
+    record: ImagePreprocessing
+    kind: ClassVar[Literal["image"]] = "image"
+
+    def __call__(self, items: Any, *, truncate: bool = False) -> dict[str, np.ndarray]:
+        items = items if isinstance(items, list | tuple) else [items]
+        if not items:
+            raise InputError("There is no image. Send at least one.")
+        rows = []
+        for index, item in enumerate(items):
+            name = f"Image {index + 1} of {len(items)}" if len(items) > 1 else "The image"
+            rows.append(self._prepare(_decode(item, name, self.record), name))
+        return self._stack(rows)
+
+    def _prepare(self, image: Image.Image, name: str) -> np.ndarray:
+        record = self.record
+        height, width = _resized(image.height, image.width, record)
+        if not 0 < height * width <= MAX_RESIZED_PIXELS:
+            raise InputError(
+                f"{name} is too narrow: its {image.width}x{image.height} pixels would be resized "
+                f"to {width}x{height}, and the limit is {MAX_RESIZED_PIXELS:,} pixels. Crop it."
+            )
+        image = image.resize((width, height), Image.Resampling[record.interpolation.upper()])
+        if record.crop:
+            image = _crop(image, record.crop, record)
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
+        pixels *= np.float32(record.scale)
+        pixels -= np.array(record.mean, np.float32)[:, None, None]
+        pixels /= np.array(record.std, np.float32)[:, None, None]
+        return pixels
+
+    def _stack(self, rows: list[np.ndarray]) -> dict[str, np.ndarray]:
+        record = self.record
+        if record.mask is None:
+            for index, row in enumerate(rows):
+                if row.shape != rows[0].shape:
+                    raise InputError(
+                        f"Image {index + 1} has other proportions than image 1, and this model "
+                        "keeps them, so the two cannot share a batch. Send them separately."
+                    )
+            return {record.input: np.stack(rows)}
+        shape = np.max([row.shape for row in rows], axis=0)
+        pixels = np.zeros((len(rows), *shape), np.float32)
+        mask = np.zeros((len(rows), *shape[1:]), np.int64)
+        for index, row in enumerate(rows):
+            _, height, width = row.shape
+            pixels[index, :, :height, :width] = row
+            mask[index, :height, :width] = 1
+        return {record.input: pixels, record.mask: mask}
+
+
+def _decode(item: object, name: str, record: ImagePreprocessing) -> Image.Image:
+    """The item upright, in the model's channels, at eight bits each."""
+    too_large = f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down."
+    try:
+        image = _open(item, name)
+        if image.width * image.height > MAX_PIXELS:
+            raise InputError(too_large)
+        if not image.width * image.height:
+            raise InputError(f"{name} has no pixels.")
+        return _convert(ImageOps.exif_transpose(image), name, record)
+    except (InputError, MemoryError):
+        raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise InputError(too_large) from None
+    except UnidentifiedImageError:
+        raise InputError(f"{name} is not a JPEG, PNG or WebP file. Convert it to one.") from None
+    except Exception as error:  # Pillow's parsers raise many kinds on a damaged file.
+        raise InputError(f"{name} is damaged or cut short: {error}.") from None
+
+
+def _open(item: object, name: str) -> Image.Image:
+    if isinstance(item, Image.Image):
+        return item
+    if isinstance(item, os.PathLike):
+        try:
+            with open(item, "rb") as file:
+                item = file.read()
+        except OSError as error:
+            raise InputError(f"{name} cannot be read from {item}: {error.strerror}.") from None
+    if isinstance(item, bytes | bytearray | memoryview):
+        return Image.open(io.BytesIO(item), formats=FORMATS)
+    if isinstance(item, str):
+        raise InputError(
+            f"{name} is a string, which is never read as a path or a URL. This model takes "
+            "images: send the file's bytes or, in Python, a pathlib.Path or a Pillow image."
+        )
+    raise InputError(
+        f"{name} is of type {type(item).__name__}. Pass a file's bytes, a pathlib.Path or a "
+        "Pillow image."
+    )
+
+
+def _convert(image: Image.Image, name: str, record: ImagePreprocessing) -> Image.Image:
+    # Pillow converts deep grey by clipping at 255, which would turn the picture white.
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        raise InputError(
+            f"{name} has 32-bit pixels, whose range is not known. Convert it to 8 or 16 bits."
+        )
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        if record.alpha == "white":
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    mode = "L" if len(record.mean) == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _resized(height: int, width: int, record: ImagePreprocessing) -> tuple[int, int]:
+    if record.fit == "stretch":
+        return record.size
+    if record.fit in ("cover", "contain"):
+        choose = min if record.fit == "cover" else max
+        ratio = choose(height / record.size[0], width / record.size[1])
+        return round(height / ratio), round(width / ratio)
+    short, long = sorted((height, width))
+    wanted: float = record.size[0]
+    if record.fit == "bounded" and long / short * wanted > record.size[1]:
+        wanted = record.size[1] * short / long
+    if round(wanted) != short:
+        short, long = round(wanted), int(wanted * long / short)
+    return (short, long) if height <= width else (long, short)
+
+
+def _crop(image: Image.Image, size: tuple[int, int], record: ImagePreprocessing) -> Image.Image:
+    """The middle of the image, with a border where the image is too small."""
+
+    def offset(spare: int) -> int:
+        return round(spare / 2) if spare > 0 and record.crop_rounding == "even" else int(spare / 2)
+
+    height, width = size
+    fill = tuple(round(255 * mean) for mean in record.mean) if record.fit == "contain" else 0
+    canvas = Image.new(image.mode, (width, height), fill)
+    canvas.paste(image, (-offset(image.width - width), -offset(image.height - height)))
+    return canvas

@@ -1,0 +1,89 @@
+"""Tokenise text as the model's own tokenizer does, without torch or transformers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from tokenizers import Encoding, Tokenizer
+
+from .errors import BundleError, InputError
+from .manifest import Tensor, TextPreprocessing
+
+TOKENIZER = "tokenizer.json"
+# Tokens are counted only after tokenising, whose cost this bounds.
+MAX_CHARACTERS = 1_000_000
+# The field of an encoding that feeds each input.
+FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+
+
+class TextPreprocessor:
+    kind: Literal["text"] = "text"
+
+    def __init__(
+        self, record: TextPreprocessing, inputs: Sequence[Tensor], files: Mapping[str, bytes]
+    ) -> None:
+        self._record = record
+        self._inputs = inputs
+        # Truncation is a setting of the tokenizer, so threads that differ in it cannot share one.
+        self._whole, self._cutting = _load(files), _load(files)
+        if record.max_tokens:
+            self._cutting.enable_truncation(record.max_tokens, direction=record.truncation_side)
+
+    def __call__(self, items: Any, *, truncate: bool = False) -> dict[str, np.ndarray]:
+        """A list is a batch. A tuple of two texts, or a list of two inside a batch, is a pair."""
+        if not isinstance(items, list | tuple) or (isinstance(items, tuple) and len(items) == 2):
+            items = [items]
+        if not items:
+            raise InputError("There is no text. Send at least one.")
+        rows = []
+        for index, item in enumerate(items):
+            name = f"Text {index + 1} of {len(items)}" if len(items) > 1 else "The text"
+            rows.append(self._encode(item, name, truncate))
+        fixed = self._inputs[0].shape[-1]
+        length = fixed if isinstance(fixed, int) else max(map(len, rows))
+        for row in rows:
+            row.pad(
+                length,
+                direction=self._record.padding_side,
+                pad_id=self._record.pad_id,
+                pad_type_id=self._record.pad_type_id,
+            )
+        return {
+            spec.name: np.array([getattr(row, FIELDS[spec.name]) for row in rows], spec.dtype)
+            for spec in self._inputs
+        }
+
+    def _encode(self, item: object, name: str, truncate: bool) -> Encoding:
+        texts: Sequence[Any] = item if isinstance(item, list | tuple) and len(item) == 2 else [item]
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(f"{name} is not a string or a pair of strings, as this model needs.")
+        if sum(map(len, texts)) > MAX_CHARACTERS:
+            raise InputError(
+                f"{name} has more than the limit of {MAX_CHARACTERS:,} characters. Shorten it."
+            )
+        try:
+            "".join(texts).encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{name} is not valid Unicode: it holds a lone surrogate.") from None
+        tokenizer = self._cutting if truncate else self._whole
+        encoding = tokenizer.encode(*texts)
+        limit = self._record.max_tokens
+        if limit and len(encoding) > limit:
+            raise InputError(
+                f"{name} has {len(encoding):,} tokens, and the model takes {limit:,}. Shorten it, "
+                "or set `truncate` to have it cut."
+            )
+        if not len(encoding):
+            raise InputError(f"{name} has no tokens. Send some text.")
+        return encoding
+
+
+def _load(files: Mapping[str, bytes]) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_buffer(files[TOKENIZER])
+    except (KeyError, ValueError) as error:
+        raise BundleError(f"The bundle's {TOKENIZER} cannot be read: {error}.") from None
+    # A saved tokenizer keeps the padding and truncation of its last call.
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
