@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +27,15 @@ class Bundle:
     manifest: Manifest
     files: dict[str, bytes]
     version: str
+
+
+def weights_name(graph: str) -> str:
+    """The file beside a graph that holds its weights, once they pass protobuf's 2 GB."""
+    return f"{graph}.data"
+
+
+def weights_of(graph: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if name == weights_name(graph)}
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:

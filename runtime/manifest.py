@@ -20,6 +20,9 @@ class Tensor(Record):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
+    # For an input: whether NaN and infinity are refused, and the rows of the table it indexes.
+    finite: bool = True
+    vocabulary: int | None = None
 
     @property
     def batch_axis(self) -> int | None:
@@ -72,7 +75,7 @@ class Site(Record):
 
 class Sampler(Record):
     sites: tuple[Site, ...]
-    # What one run of the graph may hold: many rows of many samples, many rows of one, or one of one.
+    # What one run may hold: many rows of many samples, many rows of one, or one row of one.
     mode: Literal["shared", "rows", "single"]
     # Elements in one row of the inputs at which the sites' widths were measured.
     input_size: int

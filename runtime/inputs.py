@@ -1,0 +1,136 @@
+"""Turn what a caller sends into exactly the arrays that a graph takes, or say what is wrong."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import InputError
+from .manifest import Manifest, Tensor
+
+
+def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
+    specs = manifest.inputs
+    if manifest.columns and _is_table(inputs, specs[0].name):
+        inputs = _from_table(inputs, manifest.columns, specs[0])
+    given = _by_name(inputs, specs)
+    arrays = {spec.name: _convert(given[spec.name], spec) for spec in specs}
+    _check_axes(arrays, manifest)
+    return arrays
+
+
+def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
+    return next(arrays[s.name].shape[s.batch_axis] for s in specs if s.batch_axis is not None)
+
+
+def take_rows(
+    arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor], rows: slice | np.ndarray
+) -> dict[str, np.ndarray]:
+    """Those rows of each array. An array without a batch axis is kept whole."""
+    return {
+        spec.name: np.asarray(arrays[spec.name][row_index(spec.batch_axis, rows)], order="C")
+        for spec in specs
+    }
+
+
+def row_index(axis: int | None, rows: slice | np.ndarray) -> tuple[Any, ...]:
+    return (...,) if axis is None else (*[slice(None)] * axis, rows)
+
+
+def _is_table(inputs: Any, input_name: str) -> bool:
+    if isinstance(inputs, Mapping):
+        return list(inputs) != [input_name]
+    if isinstance(inputs, list):
+        return bool(inputs) and all(isinstance(row, Mapping) for row in inputs)
+    return hasattr(inputs, "columns")
+
+
+def _from_table(table: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray:
+    """Stack a data frame, a dict of columns or a list of records in the model's column order."""
+    if isinstance(table, list):
+        shared = [name for name in table[0] if all(name in row for row in table)]
+        table = {name: [row[name] for row in table] for name in shared}
+    names = list(getattr(table, "column_names", getattr(table, "columns", table)))
+    labels = [str(name) for name in names]
+    if missing := [column for column in columns if labels.count(column) != 1]:
+        raise InputError(
+            f"The table must have each of the model's columns once, but lacks or repeats: "
+            f"{', '.join(missing)}. It has: {', '.join(labels[:50])}."
+        )
+    stack = []
+    for column in columns:
+        one = spec.model_copy(update={"name": column, "shape": spec.shape[:1]})
+        values = np.atleast_1d(_as_array(table[names[labels.index(column)]], one))
+        # A yes/no column is an ordinary feature.
+        stack.append(_convert(values.astype(np.uint8) if values.dtype == bool else values, one))
+    if len({len(values) for values in stack}) > 1:
+        raise InputError("The table's columns differ in length.")
+    return np.stack(stack, axis=1)
+
+
+def _by_name(inputs: Any, specs: Sequence[Tensor]) -> Mapping[str, Any]:
+    names = [spec.name for spec in specs]
+    if isinstance(inputs, Mapping):
+        if inputs.keys() == set(names):
+            return inputs
+        faults = [f"unknown input {name!r}" for name in list(inputs)[:20] if name not in names]
+        faults += [f"missing input {name!r}" for name in names if name not in inputs]
+        problem = ", ".join(faults)
+    else:
+        values = inputs if isinstance(inputs, tuple) else (inputs,)
+        if len(values) == len(names):
+            return dict(zip(names, values, strict=True))
+        problem = f"{len(values)} given where {len(names)} are needed"
+    raise InputError(f"Wrong inputs: {problem}. The model takes {', '.join(map(str, specs))}.")
+
+
+def _wrong(spec: Tensor, problem: str) -> InputError:
+    return InputError(f"Input {spec.name!r} {problem}; expected {spec}.")
+
+
+def _as_array(value: Any, spec: Tensor) -> np.ndarray:
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError):
+        raise _wrong(spec, "is not a rectangular array of numbers") from None
+
+
+def _convert(value: Any, spec: Tensor) -> np.ndarray:
+    array = _as_array(value, spec)
+    dtype = np.dtype(spec.dtype)
+    if array.dtype.kind not in ("iuf" if dtype.kind == "f" else "biuf"):
+        held = {"b": "booleans", "U": "text", "S": "bytes", "c": "complex numbers"}
+        raise _wrong(spec, f"holds {held.get(array.dtype.kind, 'nulls or other non-numbers')}")
+    if array.ndim != len(spec.shape) or any(
+        size != wanted if isinstance(wanted, int) else size == 0
+        for size, wanted in zip(array.shape, spec.shape, strict=True)
+    ):
+        raise _wrong(spec, f"has shape {list(array.shape)}")
+    if spec.finite and array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise _wrong(spec, "holds NaN or infinity")
+    if array.dtype != dtype:
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+        lost = np.isinf(cast) != np.isinf(array) if dtype.kind == "f" else cast != array
+        if lost.any():
+            raise _wrong(spec, f"holds {array[lost].flat[0]}, which {dtype} cannot represent")
+        array = cast
+    # ONNX wraps a negative index around, where torch refuses it.
+    if spec.vocabulary and not 0 <= array.min() <= array.max() < spec.vocabulary:
+        raise _wrong(spec, f"holds an index outside 0 to {spec.vocabulary - 1}")
+    return np.asarray(array, order="C")
+
+
+def _check_axes(arrays: Mapping[str, np.ndarray], manifest: Manifest) -> None:
+    seen: dict[str, tuple[int, str]] = {}
+    for spec in manifest.inputs:
+        for axis, size in zip(spec.shape, arrays[spec.name].shape, strict=True):
+            if isinstance(axis, int):
+                continue
+            if size > manifest.limits.get(axis, size):
+                raise _wrong(spec, f"has {axis} = {size}, above the limit {manifest.limits[axis]}")
+            agreed, other = seen.setdefault(axis, (size, spec.name))
+            if size != agreed:
+                raise _wrong(spec, f"has {axis} = {size}, but {other!r} has {axis} = {agreed}")

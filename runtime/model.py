@@ -1,0 +1,109 @@
+"""A loaded bundle: `predict` and `uncertainty`."""
+
+import logging
+import os
+import threading
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from .bundle import PLAIN, SAMPLER, Bundle, read_bundle, weights_of
+from .check import check_graph
+from .device import Device, choose_device
+from .errors import BundleError, InputError, UncertaintyUnavailableError
+from .inputs import prepare
+from .options import Options
+from .preprocessing import is_raw, preprocessor
+from .sampling import MonteCarlo
+from .session import Arrays, Session
+from .statistics import Estimate
+
+logger = logging.getLogger("dropserve")
+
+
+def load(path: str | os.PathLike[str], device: str = "auto", threads: int | None = None) -> "Model":
+    """Open a bundle on CUDA where there is a GPU, otherwise on the CPU: see `Model.device`."""
+    if threads is not None and not (isinstance(threads, int) and threads > 0):
+        raise InputError("threads must be a whole number above zero.")
+    chosen = choose_device(device)
+    bundle = read_bundle(path)
+    for name in (PLAIN, SAMPLER) if bundle.manifest.sampler else (PLAIN,):
+        report = check_graph(bundle.files[name])
+        if not report.clean:
+            raise BundleError(f"{path}: {name} fails the stochastic-op check.\n{report}")
+    model = Model(bundle, chosen, threads)
+    logger.info("Loaded %s on %s", path, model.device)
+    return model
+
+
+class Model:
+    """Safe to share between threads. It keeps nothing open in the bundle's folder."""
+
+    def __init__(self, bundle: Bundle, device: Device, threads: int | None = None) -> None:
+        self.manifest = bundle.manifest
+        self.version = bundle.version
+        self.device = str(device)
+        self.preprocessor = preprocessor(bundle.manifest, bundle.files)
+        self._threads = threads
+        self._plain = Session(bundle.files[PLAIN], weights_of(PLAIN, bundle.files), device, threads)
+        # The sampler's session is made on first use: `predict` alone need not pay for it.
+        self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}
+        self._monte_carlo: MonteCarlo | None = None
+        self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        inputs, outputs = self.manifest.inputs, self.manifest.outputs
+        signature = f"{', '.join(map(str, inputs))} -> {', '.join(map(str, outputs))}"
+        return f"<dropserve.Model {signature} on {self.device}>"
+
+    def predict(self, inputs: Any, *, truncate: bool = False) -> Arrays:
+        """What the plain network returns, by output name."""
+        return self.run(self.prepare(inputs, truncate=truncate))
+
+    def uncertainty(
+        self,
+        inputs: Any,
+        samples: int = 32,
+        seed: int = 0,
+        tolerance: float | None = None,
+        return_samples: bool = False,
+        *,
+        fields: Sequence[str] | None = None,
+        truncate: bool = False,
+    ) -> dict[str, Estimate]:
+        """Send every row through the same `samples` sub-networks, which `seed` names.
+
+        With `tolerance`, a row stops once its `mc_error` is below it, and `samples` is the cap.
+        `fields` picks the statistics to compute.
+        """
+        options = Options(samples, seed, tolerance, return_samples, fields)
+        steps = self.monte_carlo().steps(self.prepare(inputs, truncate=truncate), options)
+        return finish(steps)
+
+    def prepare(self, inputs: Any, *, truncate: bool = False) -> Arrays:
+        """Preprocess and validate. `run` and `monte_carlo().steps` take the result."""
+        if self.preprocessor and is_raw(inputs):
+            inputs = self.preprocessor(inputs, truncate=truncate)
+        return prepare(inputs, self.manifest)
+
+    def run(self, arrays: Arrays) -> Arrays:
+        return self._plain.run(arrays)
+
+    def monte_carlo(self) -> MonteCarlo:
+        if self.manifest.sampler is None:
+            raise UncertaintyUnavailableError(self.manifest.no_sampler_reason)
+        with self._lock:
+            if self._monte_carlo is None:
+                weights = weights_of(SAMPLER, self._unopened)
+                graph = self._unopened[SAMPLER]
+                session = Session(graph, weights, self._plain.device, self._threads)
+                self._monte_carlo = MonteCarlo(self.manifest, session, self._threads)
+                self._unopened = {}
+            return self._monte_carlo
+
+
+def finish(steps: Generator[None, None, dict[str, Estimate]]) -> dict[str, Estimate]:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as done:
+            return done.value

@@ -1,0 +1,145 @@
+"""Run an ensemble through the sampler graph, one chunk at a time."""
+
+import threading
+from collections.abc import Generator, Iterator, Mapping
+from functools import cache
+
+import numpy as np
+from cachetools import LRUCache, cached
+
+from .coverage import too_few_samples, unseen_risk, varied_gates, varies
+from .errors import InputError
+from .inputs import count_rows, take_rows
+from .manifest import Manifest, Output
+from .noise import BLOCK, Ensemble
+from .options import Options
+from .plan import Chunk, plan, spans
+from .reduction import reduction_graph
+from .session import Arrays, Session
+from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate
+
+# Limits on a run's largest activation, in elements. Splitting samples repeats shared work, so it
+# starts late; splitting rows costs nothing, so it keeps a run within the processor's cache.
+SAMPLE_BUDGET = 1 << 23
+ROW_BUDGET = 1 << 20
+PLAN_CACHE_BYTES = 64 << 20
+
+
+def sampled_outputs(manifest: Manifest) -> list[Output]:
+    """The outputs that have an `Estimate`. A mean of class indices would say nothing."""
+    return [output for output in manifest.outputs if output.dtype.startswith("float")]
+
+
+def row_size(arrays: Mapping[str, np.ndarray], manifest: Manifest) -> int:
+    batched = [spec.name for spec in manifest.inputs if spec.batch_axis is not None]
+    return sum(arrays[name].size for name in batched) // count_rows(arrays, manifest.inputs)
+
+
+class MonteCarlo:
+    """The sampler of one bundle. Safe to share between threads."""
+
+    def __init__(self, manifest: Manifest, session: Session, threads: int | None = None) -> None:
+        assert manifest.sampler is not None
+        self._manifest, self._sampler, self._session = manifest, manifest.sampler, session
+        self._outputs = sampled_outputs(manifest)
+
+        @cached(
+            LRUCache(PLAN_CACHE_BYTES, lambda chunks: sum(c.nbytes + 20_000 for c in chunks)),
+            key=lambda e, span, budget: (e.samples, e.seed, e.part, span, budget),
+            lock=threading.Lock(),
+        )
+        def planned(ensemble: Ensemble, span: range, budget: int) -> list[Chunk]:
+            return plan(ensemble, span, budget)
+
+        @cache
+        def reducer(index: int, entropy: bool, samples: bool) -> Session:
+            graph = reduction_graph(self._outputs[index], entropy=entropy, samples=samples)
+            return Session(graph, None, session.device, threads)
+
+        self._planned, self._reducer = planned, reducer
+
+    def steps(self, arrays: Arrays, options: Options) -> Generator[None, None, dict[str, Estimate]]:
+        """Yield after each run of the graph, so that a scheduler can put other work between."""
+        wanted = self._wanted(options)
+        entropy = any(name in wanted for name in ENTROPIES)
+        reducers = [
+            self._reducer(index, entropy and bool(output.activation), options.return_samples)
+            for index, output in enumerate(self._outputs)
+        ]
+        total = count_rows(arrays, self._manifest.inputs)
+        kept = options.samples if options.return_samples else 0
+        sums = [Accumulator(output, total, kept) for output in self._outputs]
+        rows, drawn, varied = np.arange(total), 0, False
+        seen_gates: set[int] = set()
+        for ensemble in self._ensembles(options):
+            for chunk, some in self.runs(ensemble, arrays, rows):
+                feeds = take_rows(arrays, self._manifest.inputs, some) | chunk.feeds
+                weights = (chunk.counts / len(chunk.samples)).astype(np.float32)[None]
+                with self._session.bound(feeds, to_host=False) as raw:
+                    for output, reducer, into in zip(self._outputs, reducers, sums, strict=True):
+                        moments = {"raw": raw[output.name], "weights": weights}
+                        with reducer.bound(moments, to_host=True) as reduced:
+                            into.add({n: v.numpy() for n, v in reduced.items()}, chunk, some, drawn)
+                yield
+            drawn += ensemble.samples
+            if options.tolerance is None or drawn == options.samples:
+                break
+            seen_gates |= varied_gates(ensemble)
+            varied = varied or varies(ensemble)
+            if varied:
+                rows = self._unfinished(rows, sums, options.tolerance, seen_gates, drawn)
+            if not rows.size:
+                break
+        return {o.name: into.estimate(wanted) for o, into in zip(self._outputs, sums, strict=True)}
+
+    def runs(
+        self, ensemble: Ensemble, arrays: Arrays, rows: np.ndarray
+    ) -> Iterator[tuple[Chunk, np.ndarray]]:
+        """Each run of the graph: its chunk of samples, and its rows."""
+        mode, batchable = self._sampler.mode, self._manifest.batchable
+        growth = row_size(arrays, self._manifest) / self._sampler.input_size
+        # A power of two, so that inputs of similar sizes share a cached plan.
+        growth = 2.0 ** round(np.log2(growth))
+        budget = int(SAMPLE_BUDGET / growth) if mode == "shared" else 0
+        for span in spans(ensemble):
+            for chunk in self._planned(ensemble, span, budget):
+                step = max(1, int(ROW_BUDGET / growth / chunk.width))
+                step = 1 if mode == "single" else step if batchable else len(rows)
+                for start in range(0, len(rows), step):
+                    yield chunk, rows[start : start + step]
+
+    def _wanted(self, options: Options) -> tuple[str, ...]:
+        asked = [name for name in options.fields or () if name in ENTROPIES]
+        if asked and not any(output.activation for output in self._outputs):
+            raise InputError(
+                f"{asked[0]} needs probabilities. Export the model with the task classification "
+                "or multilabel."
+            )
+        return tuple(options.fields or FIELDS)
+
+    def _ensembles(self, options: Options) -> Iterator[Ensemble]:
+        """One ensemble; or, to stop early, independent blocks: part of a hypercube is not one."""
+        sites, whole = self._sampler.sites, options.tolerance is None
+        size = options.samples if whole else BLOCK
+        ensembles = [
+            Ensemble(sites, min(size, options.samples - start), options.seed, part)
+            for part, start in enumerate(range(0, options.samples, size))
+        ]
+        if not any(map(varies, ensembles)):
+            raise too_few_samples(sites, options.samples, stratified=whole)
+        return iter(ensembles)
+
+    def _unfinished(
+        self,
+        rows: np.ndarray,
+        sums: list[Accumulator],
+        tolerance: float,
+        seen_gates: set[int],
+        drawn: int,
+    ) -> np.ndarray:
+        # An unseen drop moves a mean probability by its rate at most, and a raw output by anything.
+        bounded = all(output.activation for output in self._outputs)
+        if unseen_risk(self._sampler.sites, seen_gates, drawn) > (tolerance if bounded else 0):
+            return rows
+        going = np.any([~(into.worst_error()[rows] < tolerance) for into in sums], axis=0)
+        return rows[going] if self._manifest.batchable or not going.any() else rows

@@ -1,0 +1,102 @@
+"""ONNX Runtime sessions, with the defaults that we need changed."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .device import CPU, Device
+from .errors import DeviceError, InputError
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime as ort
+from onnxruntime.capi import onnxruntime_pybind11_state as state
+
+Arrays = dict[str, np.ndarray]
+
+_CUDA = "CUDAExecutionProvider"
+_FATAL = 4
+# A run with bound inputs reports its failure as a plain RuntimeError.
+_FAILURES = (state.Fail, state.InvalidArgument, state.RuntimeException, RuntimeError)
+
+
+class Session:
+    """One graph on one device. Safe to share between threads."""
+
+    def __init__(
+        self,
+        graph: bytes,
+        weights: Mapping[str, bytes] | None = None,
+        device: Device = CPU,
+        threads: int | None = None,
+        *,
+        optimize: bool = True,
+    ) -> None:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL
+        options.intra_op_num_threads = threads or 0
+        # Threads spin between the nodes of a run, but not between runs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if weights:
+            sizes = [len(data) for data in weights.values()]
+            options.add_external_initializers_from_files_in_memory(
+                list(weights), list(weights.values()), sizes
+            )
+        self.device = device
+        self._session = _open(graph, options, device)
+        self.outputs = [output.name for output in self._session.get_outputs()]
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
+        try:
+            return dict(zip(self.outputs, self._session.run(self.outputs, feeds), strict=True))
+        except _FAILURES as error:
+            raise _explain(error) from error
+
+    @contextmanager
+    def bound(self, feeds: Mapping[str, Any], *, to_host: bool) -> Iterator[dict[str, Any]]:
+        """Run on arrays or device values, and yield OrtValues that stay valid inside the block."""
+        binding = self._session.io_binding()
+        place = CPU if to_host else self.device
+        try:
+            for name, value in feeds.items():
+                if isinstance(value, np.ndarray):
+                    binding.bind_cpu_input(name, value)
+                else:
+                    binding.bind_ortvalue_input(name, value)
+            for name in self.outputs:
+                binding.bind_output(name, place.kind, place.index)
+            self._session.run_with_iobinding(binding)
+        except _FAILURES as error:
+            raise _explain(error) from error
+        yield dict(zip(self.outputs, binding.get_outputs(), strict=True))
+
+
+def _open(graph: bytes, options: Any, device: Device) -> Any:
+    if device == CPU:
+        return ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+    ort.preload_dlls()
+    cuda = {"device_id": device.index, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}
+    advice = "Install onnxruntime-gpu[cuda,cudnn] and a CUDA 13 driver, or choose the device cpu."
+    try:
+        session = ort.InferenceSession(graph, options, [(_CUDA, cuda)], enable_fallback=0)
+    except _FAILURES as error:
+        raise DeviceError(f"CUDA did not start on {device}: {error}\n{advice}") from error
+    if session.get_providers()[0] != _CUDA:
+        raise DeviceError(f"ONNX Runtime could not load CUDA for {device}. {advice}")
+    return session
+
+
+def _explain(error: Exception) -> Exception:
+    # What follows the last C++ signature is the cause; what precedes it names build paths.
+    cause = re.split(r"Status Message: |\.(?:cc|h|cu):\d+ .*?\)(?: const)? ", str(error))[
+        -1
+    ].strip()
+    if re.search(r"allocate memory|bad_alloc|out of memory|CUDA failure|CUDNN|CUBLAS", str(error)):
+        return DeviceError(f"The device failed on this input: {cause}")
+    return InputError(f"The network cannot run on this input: {cause}")
