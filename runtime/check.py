@@ -11,8 +11,8 @@ import onnx
 from . import operators
 from .bundle import read_bundle
 from .errors import BundleError
-from .onnx_file import parse_model, read_model
-from .scope import Scope, domain_of
+from .onnx_file import is_whole, parse_model, read_model
+from .scope import Scalar, Scope, domain_of
 
 Kind = Literal["random", "training", "unknown", "inert", "allowed", "unused"]
 Verdict = tuple[Kind, str]
@@ -85,6 +85,8 @@ def check_graph(model: bytes | onnx.ModelProto, allow: Iterable[str] = ()) -> Ch
     subject = "The graph"
     if not isinstance(model, onnx.ModelProto):
         model = parse_model(model, subject)
+    elif not is_whole(model):
+        raise BundleError("The model is not complete: it lacks a graph or its opset imports.")
     return _report(subject, _Search(model, _names(allow)).run())
 
 
@@ -221,6 +223,7 @@ def _judge(node: onnx.NodeProto, scope: Scope) -> Verdict | None:
 
 
 def _judge_dropout(node: onnx.NodeProto, scope: Scope, ratio_index: int) -> Verdict:
+    ratio: Scalar | None
     if _in_training_by_is_test(node, scope):
         ratio, cause = scope.attribute(node, "ratio", 0.5), "is_test is not set"
     else:

@@ -24,6 +24,7 @@ _OTHER_FILES = {
     rb".\0\0\0TFL3": f"is a TensorFlow Lite model, not an ONNX model. {_CONVERT}",
     rb".\0\0\0ORTM": "is in ONNX Runtime's own format. Give the .onnx file that it was made from.",
     rb"\x93NUMPY": "is a NumPy array, not an ONNX model.",
+    rb"(\x08[\x80-\xff]*[\0-\x7f])*\x10[\x01-\x1f][BJ]": "is a tensor, not an ONNX model.",
     rb"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`.",
     rb"\s*<(?i:!doctype|html)": "is a web page, not an ONNX model. Download the raw file.",
     rb'\s*\{\s*"': "is JSON, not an ONNX model. Give a .onnx file or a bundle's folder.",
@@ -53,14 +54,18 @@ def parse_model(content: bytes, name: str) -> onnx.ModelProto:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
         model = onnx.ModelProto()
-    # A file cut between two fields still parses, and so do many other protobuf messages.
-    has_opsets = model.opset_import or model.ir_version in (1, 2)
-    if model.graph.output and has_opsets:
+    if is_whole(model):
         return model
     starts_with_ir_version = content.startswith(b"\x08")
     if starts_with_ir_version:
         raise BundleError(f"{name} is a truncated or damaged ONNX file. Copy or export it again.")
     raise BundleError(f"{name} is not an ONNX model. Give a .onnx file or a bundle's folder.")
+
+
+def is_whole(model: onnx.ModelProto) -> bool:
+    """A file cut between two fields still parses, and so do many other protobuf messages."""
+    has_opsets = model.opset_import or model.ir_version in (1, 2)
+    return bool((model.graph.node or model.graph.output) and has_opsets)
 
 
 def _refuse_other_files(head: bytes, name: str) -> None:

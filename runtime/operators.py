@@ -1,4 +1,4 @@
-"""What is known about each ONNX operator. Names are `(domain, operator)`; ONNX's own domain is ""."""
+"""What is known about each ONNX operator, by `(domain, name)`. ONNX's own domain is empty."""
 
 from functools import cache
 

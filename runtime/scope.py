@@ -5,10 +5,9 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import onnx
-from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, NodeProto, TensorProto, numpy_helper
 
 Scalar = bool | int | float
 
@@ -18,6 +17,10 @@ _KEEP_THEIR_VALUE = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Uns
 def domain_of(item: NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
     # Formatted, because protobuf gives bytes for a damaged name.
     return "" if item.domain == "ai.onnx" else f"{item.domain}"
+
+
+def _number(attribute: AttributeProto) -> Scalar:
+    return attribute.f or attribute.i
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Scope:
             if self.has_input(call, index):
                 values[name] = self.input(call, index)
         values |= {name: None for node in function.node for name in node.output}
-        omitted = frozenset(function.input) - values.keys()
+        omitted = frozenset(function.input).difference(values)
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         versions = (entry.version for entry in function.opset_import if not domain_of(entry))
         return Scope(
@@ -75,9 +78,9 @@ class Scope:
                 found[attribute.name] = self.bound[attribute.ref_attr_name]
         return found
 
-    def attribute(self, node: NodeProto, name: str, default: Any = None) -> Any:
+    def attribute(self, node: NodeProto, name: str, default: Scalar = 0) -> Scalar:
         attribute = self.attributes(node).get(name)
-        return default if attribute is None else helper.get_attribute_value(attribute)
+        return default if attribute is None else _number(attribute)
 
     def learn(self, node: NodeProto) -> None:
         """Record the node's output, if it is a constant scalar."""
@@ -104,7 +107,7 @@ class Scope:
             if attribute.type == AttributeProto.TENSOR:
                 return self._scalar(attribute.t)
             if attribute.type in (AttributeProto.INT, AttributeProto.FLOAT):
-                return helper.get_attribute_value(attribute)
+                return _number(attribute)
         return None
 
     def _scalar(self, tensor: TensorProto) -> Scalar | None:
