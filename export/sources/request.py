@@ -1,0 +1,87 @@
+"""What the user asked to export, and what a source makes of it."""
+
+import ast
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ...runtime.errors import DropserveError, ExportError
+from ...runtime.manifest import Preprocessing, Task, Tensor
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `dropserve export` that say which model, and what it takes and gives."""
+
+    source: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    weights: Path | None = None
+    weights_key: str | None = None
+    random_weights: bool = False
+    trust_pickle: bool = False
+    inputs: tuple[str, ...] = ()
+    example: Path | None = None
+    task: Task | None = None
+    class_axis: int | None = None
+    labels: Path | None = None
+    tokenizer: str | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model with all that is known about it, and notes on what was chosen for the user."""
+
+    model: nn.Module | Path
+    example: Any = None
+    inputs: tuple[Tensor, ...] = ()
+    limits: Mapping[str, int] = field(default_factory=dict)
+    task: Task | None = None
+    class_axis: int | None = None
+    labels: tuple[str, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    rate_hint: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments of `export_model` that this source fills."""
+        return {k: v for k, v in vars(self).items() if k not in ("model", "example", "notes")}
+
+
+def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
+    arguments: dict[str, Any] = {}
+    for text in texts:
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals or not key.isidentifier():
+            raise ExportError(f"--arg {text} is not KEY=VALUE, as in --arg drop_path_rate=0.1.")
+        if key in arguments:
+            raise ExportError(f"--arg {key} is given twice. Keep one.")
+        # As a string, "false" would be true.
+        literal = value.title() if value.lower() in ("true", "false") else value
+        try:
+            arguments[key] = ast.literal_eval(literal)
+        except (ValueError, SyntaxError, TypeError):
+            arguments[key] = value
+    return arguments
+
+
+def listed(names: Iterable[str], most: int = 12) -> str:
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+@contextmanager
+def explained(what: str, fix: str = "") -> Iterator[None]:
+    """Turn whatever other people's code raises, or exits with, into an error of ours."""
+    try:
+        yield
+    except DropserveError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {str(error).strip()}"
+        raise ExportError(f"{what}.\n  {cause}\n{fix}".strip()) from error
