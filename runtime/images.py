@@ -3,6 +3,7 @@
 import io
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -93,11 +94,11 @@ def _open(item: object, name: str) -> Image.Image:
     if isinstance(item, Image.Image):
         return item
     if isinstance(item, os.PathLike):
+        path = Path(item)
         try:
-            with open(item, "rb") as file:
-                item = file.read()
+            item = path.read_bytes()
         except OSError as error:
-            raise InputError(f"{name} cannot be read from {item}: {error.strerror}.") from None
+            raise InputError(f"{name} cannot be read from {path}: {error.strerror}.") from None
     if isinstance(item, bytes | bytearray | memoryview):
         return Image.open(io.BytesIO(item), formats=FORMATS)
     if isinstance(item, str):

@@ -65,9 +65,8 @@ class TextPreprocessor:
             "".join(texts).encode()
         except UnicodeEncodeError:
             raise InputError(f"{name} is not valid Unicode: it holds a lone surrogate.") from None
-        tokenizer = self._cutting if truncate else self._whole
-        encoding = tokenizer.encode(*texts)
         limit = self._record.max_tokens
+        encoding = self._cut(texts, limit) if truncate and limit else self._whole.encode(*texts)
         if limit and len(encoding) > limit:
             raise InputError(
                 f"{name} has {len(encoding):,} tokens, and the model takes {limit:,}. Shorten it, "
@@ -76,6 +75,18 @@ class TextPreprocessor:
         if not len(encoding):
             raise InputError(f"{name} has no tokens. Send some text.")
         return encoding
+
+    def _cut(self, texts: Sequence[str], limit: int) -> Encoding:
+        """Truncate without the overflow, whose pieces tokenizers would pair each with each."""
+        parts = [self._whole.encode(text, add_special_tokens=False) for text in texts]
+        shortest = min(map(len, parts))
+        for part in parts:
+            # The longer part must stay the longer, since an odd token left over goes to it.
+            length = limit + (len(part) > shortest)
+            # The second cut replaces the overflow of the first with a single token.
+            part.truncate(length + 1, direction=self._record.truncation_side)
+            part.truncate(length, direction=self._record.truncation_side)
+        return self._cutting.post_process(parts[0], parts[1] if len(parts) == 2 else None)
 
 
 def _load(files: Mapping[str, bytes]) -> Tokenizer:

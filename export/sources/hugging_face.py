@@ -56,6 +56,7 @@ def load(name: str, request: Request) -> Source:
     ]
 
     model: Any
+    fresh: list[str] = []
     if checkpoint or request.random_weights:
         offered = {
             key: value
@@ -68,7 +69,6 @@ def load(name: str, request: Request) -> Source:
             return kind._from_config(configured, dtype=torch.float32, **options)
 
         model, origin = build(constructor, request, checkpoint, offered)
-        fresh = []
     else:
         model, fresh, origin = _pretrained(name, config, request)
 
@@ -91,6 +91,7 @@ def _configure(config: Any, arguments: Mapping[str, Any]) -> tuple[Any, Any, dic
     """The model's class, its configuration, and the arguments that the class takes itself."""
     config = deepcopy(config)
     names = arguments.get("architectures", config.architectures)
+    kind: Any
     if not names:
         kind = transformers.MODEL_MAPPING[type(config)]
     else:
@@ -144,7 +145,7 @@ def _used(model: Any, example: Mapping[str, Any] | None, names: Iterable[str]) -
     names = list(names)
     if example is None or not names:
         return names
-    read = set()
+    read: set[int] = set()
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(

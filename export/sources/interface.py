@@ -112,11 +112,8 @@ def _reconciled(source: Source, declared: tuple[Tensor, ...]) -> Source:
         if spec.name in before
         for pair in zip(before[spec.name].shape, spec.shape, strict=False)
     ]
-    limits = {
-        new: source.limits[old]
-        for old, new in axes
-        if old in source.limits and isinstance(new, str)
-    }
+    words = [(old, new) for old, new in axes if isinstance(old, str) and isinstance(new, str)]
+    limits = {new: source.limits[old] for old, new in words if old in source.limits}
     source = replace(source, limits=limits)
     record = source.preprocessing
     if record is None:

@@ -3,8 +3,10 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
@@ -65,7 +67,9 @@ def _import(location: str) -> ModuleType:
         raise ExportError(f"{location} does not exist.")
     # A file may import its siblings by their bare names, relatively, or from the project's root.
     root, parts = path.parent, [] if path.stem == "__init__" else [path.stem]
-    while (root / "__init__.py").exists() and root.name.isidentifier():
+    dots = re.findall(rb"^\s*from (\.+)", path.read_bytes(), re.MULTILINE)
+    levels = max(map(len, dots), default=0)
+    while root.name.isidentifier() and (len(parts) <= levels or (root / "__init__.py").exists()):
         root, parts = root.parent, [root.name, *parts]
     for folder in (Path.cwd(), path.parent, root):
         _search_first(folder)
@@ -73,14 +77,16 @@ def _import(location: str) -> ModuleType:
     if "." not in path.stem:
         top = parts[0]
         found = sys.modules[top].__spec__ if top in sys.modules else importlib.util.find_spec(top)
-        if found and found.origin and root / top in _homes(Path(found.origin).resolve()):
+        if found and root / top in _homes(found):
             return importlib.import_module(name)
     # The file's name is another module's too, or no module's.
     return _run(f"_dropserve_source_{path.stem.replace('.', '_')}", path, register=True)
 
 
-def _homes(origin: Path) -> tuple[Path, Path]:
-    return origin.with_suffix(""), origin.parent
+def _homes(spec: ModuleSpec) -> list[Path]:
+    """A package's folders, or a module's file without its suffix."""
+    folders = [Path(folder).resolve() for folder in spec.submodule_search_locations or ()]
+    return folders or [Path(spec.origin or spec.name).resolve().with_suffix("")]
 
 
 def _search_first(folder: Path) -> None:

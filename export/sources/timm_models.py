@@ -14,7 +14,7 @@ from ...runtime.errors import ExportError
 from ...runtime.manifest import ImagePreprocessing
 from ..specs import parse_spec
 from .building import build, untrained
-from .request import Request, Source, listed
+from .request import Request, Source, explained, listed
 from .vision import first_parameter, with_image_input, with_image_preprocessing
 from .weights import read_checkpoint
 
@@ -42,6 +42,14 @@ def load(name: str, request: Request) -> Source:
         for key, value in saved.items()
         if key in _ARGUMENTS or key.endswith("drop_rate") or key in saved.get("model_kwargs", ())
     }
+    # Other scripts use the same words for other things, and only timm's own saves `arch`.
+    data = {key: saved[key] for key in _DATA_OPTIONS if key in saved and "arch" in saved}
+    if data:
+        with explained(f"The image size saved in {request.weights} is not valid"):
+            implied = timm.models.resolve_model_input_args(name, data)
+        offered = {
+            key: implied[key] for key in ("in_chans", "img_size") if key in implied
+        } | offered
     pretrained = checkpoint is None and not request.random_weights
     model: Any
     model, notes = build(
@@ -64,7 +72,7 @@ def load(name: str, request: Request) -> Source:
         "with. Pass the training rates, as in --arg drop_path_rate=0.1 --arg drop_rate=0.2.",
         notes=tuple(notes or [f"Weights: pretrained, {card.get('hf_hub_id') or name}."]),
     )
-    return _with_images(source, model, request, saved)
+    return _with_images(source, model, request, data)
 
 
 def _checked_name(name: str, saved: Mapping[str, Any]) -> str:
@@ -95,14 +103,13 @@ def _labels(model: Any) -> tuple[str, ...] | None:
     return tuple(timm.data.ImageNetInfo(subset).label_descriptions()) if subset else None
 
 
-def _with_images(source: Source, model: Any, request: Request, saved: Mapping[str, Any]) -> Source:
-    # Other scripts use the same words for other things, and only timm's own saves `arch`.
-    options = {key: saved[key] for key in _DATA_OPTIONS if key in saved and "arch" in saved}
+def _with_images(source: Source, model: Any, request: Request, options: dict[str, Any]) -> Source:
     if len(request.inputs) == 1:
         shape = parse_spec(request.inputs[0]).shape[1:]
         if len(shape) == 3 and all(isinstance(size, int) for size in shape):
-            options["input_size"] = shape
-    config = timm.data.resolve_data_config(options, model=model)
+            options = options | {"input_size": shape, "img_size": None}
+    with explained("The model does not take that image", "Set --arg img_size or --arg in_chans."):
+        config = timm.data.resolve_input_data_config(model, options)
     channels, height, width = config["input_size"]
     name = first_parameter(model)
     source = with_image_input(source, name, channels, (height, width))

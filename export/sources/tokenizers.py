@@ -69,11 +69,9 @@ def with_tokenizer(source: Source, location: str, *, chosen: bool) -> Source:
     limit = min(tokenizer.model_max_length, positions or _NO_LIMIT)
     # A decoder finds a row's last token by the padding id in its configuration.
     pad_ids = (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, 0)
-    if tokenizer.pad_token_id is not None:
-        pad_ids = pad_ids[1:]  # type: ignore[assignment]
     record = TextPreprocessing(
         max_tokens=int(limit) if limit < _NO_LIMIT else None,
-        pad_id=next(pad_id for pad_id in pad_ids if pad_id is not None),
+        pad_id=next(pad_id for pad_id in pad_ids if pad_id is not None and pad_id >= 0),
         pad_type_id=tokenizer.pad_token_type_id,
         # Padding on the left would move a row's positions, and so its answer, with its batch.
         padding_side="left" if getattr(config, "summary_type", None) == "last" else "right",

@@ -52,8 +52,9 @@ def with_image_preprocessing(
     """Store `record` if it prepares images exactly as `reference`, the library's own code, does."""
     generator = np.random.default_rng(0)
     mode = "RGBA" if record.alpha == "white" else {1: "L", 3: "RGB"}.get(len(record.mean))
-    if mode is None:
-        return without_preprocessing(source, "the model takes neither grey nor RGB images")
+    channels = source.inputs[0].shape[1]
+    if mode is None or len(record.mean) != channels:
+        return without_preprocessing(source, f"{origin} is not made for {channels}-channel images")
     for width, height in _PROBE_SIZES:
         image = Image.frombytes(mode, (width, height), generator.bytes(width * height * len(mode)))
         ours = ImagePreprocessor(record)(image)[record.input][0]

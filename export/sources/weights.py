@@ -39,15 +39,11 @@ class _Candidate:
     state: Mapping[str, Any]
     holder: Any
     matches: int
+    averaged: bool
 
     @property
     def name(self) -> str:
         return ".".join(filter(None, [self.path, self.prefix.rstrip(".")]))
-
-    @property
-    def averaged(self) -> bool:
-        counted = any(_bare(key) == f"{self.prefix}n_averaged" for key in self.state)
-        return counted or bool(_AVERAGED.search(self.name))
 
 
 def read_checkpoint(request: Request) -> Checkpoint | None:
@@ -64,29 +60,10 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> str:
     chosen = _choose(candidates, checkpoint)
     rivals = [other for other in candidates if other is not chosen]
 
-    own_names = {_bare(key): key for key in own}
-    copies = tuple(other.prefix for other in rivals if other.path == chosen.path and other.prefix)
-    asked_for_part = checkpoint.key is not None and _bare(checkpoint.key) != chosen.path
-    state: Any = OrderedDict()
-    strays = []
-    for key, value in chosen.state.items():
-        bare = _bare(key)
-        if key in own and not chosen.prefix:
-            state[key] = value
-        elif bare.startswith(copies) and not (chosen.prefix and bare.startswith(chosen.prefix)):
-            continue
-        elif bare.startswith(chosen.prefix):
-            name = bare.removeprefix(chosen.prefix)
-            name = own_names.get(name, name)
-            if name in state:
-                strays.append(key)
-            state[name] = value
-        elif not asked_for_part:
-            strays.append(key)
-    # Layers read their format's version here. A renamed or bare dict is taken to be current.
-    current = getattr(own, "_metadata", None)
-    unrenamed = state.keys() == chosen.state.keys()
-    state._metadata = getattr(chosen.holder, "_metadata", current) if unrenamed else current
+    # An explicit key may name one part of a larger state dict. Otherwise the rest is unexpected.
+    state, strays = _renamed(chosen, rivals, own)
+    if checkpoint.key is not None and _unwrapped(checkpoint.key) != _unwrapped(chosen.path):
+        strays = []
     _load_strictly(model, state, strays, chosen, checkpoint)
     if isinstance(chosen.holder, nn.Module):
         _require_same_rates(model, chosen, checkpoint)
@@ -101,9 +78,37 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> str:
     return f"{note}."
 
 
+def _unwrapped(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
 def _bare(key: str) -> str:
-    *path, leaf = key.split(".")
-    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+    path, _, leaf = key.rpartition(".")
+    return f"{_unwrapped(path)}.{leaf}".lstrip(".")
+
+
+def _renamed(
+    chosen: _Candidate, rivals: list[_Candidate], own: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The chosen weights by the model's names, and the keys that belong to no set of weights."""
+    own_names = {_bare(key): key for key in own}
+    prefixes = [one.prefix for one in (chosen, *rivals) if one.path == chosen.path]
+    state: Any = OrderedDict()
+    strays = []
+    for key, value in chosen.state.items():
+        bare = _bare(key)
+        prefix = max(filter(bare.startswith, prefixes), key=len, default=None)
+        name = bare.removeprefix(chosen.prefix)
+        name = key if key in own and not chosen.prefix else own_names.get(name, name)
+        if prefix is None or (prefix == chosen.prefix and name in state):
+            strays.append(key)
+        elif prefix == chosen.prefix:
+            state[name] = value
+    # Layers read their format's version here. A renamed or bare dict is taken to be current.
+    current = getattr(own, "_metadata", None)
+    unrenamed = state.keys() == chosen.state.keys()
+    state._metadata = getattr(chosen.holder, "_metadata", current) if unrenamed else current
+    return state, strays
 
 
 def _state_dicts(content: Any, path: str = "") -> Iterator[tuple[str, dict[str, Any], Any]]:
@@ -132,13 +137,18 @@ def _candidates(checkpoint: Checkpoint, wanted: set[str]) -> list[_Candidate]:
         for key in map(_bare, state):
             starts = [0, *(dot.end() for dot in re.finditer(r"\.", key))]
             matches.update(key[:start] for start in starts if key[start:] in wanted)
-        found += [_Candidate(path, prefix, state, holder, n) for prefix, n in matches.items()]
+        counted = {_bare(key).removesuffix("n_averaged") for key in state}
+        # Lightning's WeightAveraging puts the average in state_dict, and moves the raw weights.
+        moved = path == "state_dict" and "current_model_state" in checkpoint.content
+        for prefix, count in matches.items():
+            averaged = moved or prefix in counted or bool(_AVERAGED.search(f"{path}.{prefix}"))
+            found.append(_Candidate(path, prefix, state, holder, count, averaged))
     if not found:
         raise ExportError(f"{checkpoint.name} holds no state dict. Save model.state_dict().")
     best = max(found, key=lambda candidate: (candidate.matches, len(candidate.state)))
     if not best.matches:
         return [best]
-    # A stray n_averaged must not make one copy of the weights fit better than another.
+    # A missing counter must not make one copy of the weights fit better than another.
     slack = sum(key.endswith(_COUNTERS) for key in wanted)
     return [
         candidate
@@ -152,7 +162,7 @@ def _candidates(checkpoint: Checkpoint, wanted: set[str]) -> list[_Candidate]:
 def _choose(candidates: list[_Candidate], checkpoint: Checkpoint) -> _Candidate:
     names = listed(candidate.name or "(the top level)" for candidate in candidates)
     if checkpoint.key is not None:
-        key = ".".join(part for part in checkpoint.key.split(".") if part not in _WRAPPERS)
+        key = _unwrapped(checkpoint.key)
         exact = [one for one in candidates if one.name in (key, checkpoint.key)]
         candidates = exact or [one for one in candidates if f".{key}." in f".{one.name}."]
         if not candidates:
@@ -164,9 +174,6 @@ def _choose(candidates: list[_Candidate], checkpoint: Checkpoint) -> _Candidate:
         return candidates[0]
     # The average is what training validates and ships, as timm's own loader has it.
     preferred = [one for one in candidates if one.averaged]
-    # Lightning's WeightAveraging puts the average in state_dict, and moves the raw weights.
-    if any(one.path == "current_model_state" for one in candidates):
-        preferred = [one for one in candidates if one.path == "state_dict"]
     if len(preferred) != 1:
         raise ExportError(
             f"{checkpoint.name} holds several sets of weights for this model: {names}. "
