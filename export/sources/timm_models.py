@@ -104,6 +104,8 @@ def _labels(model: Any) -> tuple[str, ...] | None:
 
 
 def _with_images(source: Source, model: Any, request: Request, options: dict[str, Any]) -> Source:
+    if size := request.arguments.get("img_size"):
+        options = options | {"img_size": size}
     if len(request.inputs) == 1:
         shape = parse_spec(request.inputs[0]).shape[1:]
         if len(shape) == 3 and all(isinstance(size, int) for size in shape):
