@@ -1,6 +1,7 @@
 """Turn what a caller sends into exactly the arrays that a graph takes, or say what is wrong."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,13 +9,16 @@ import numpy as np
 from .errors import InputError
 from .manifest import Manifest, Tensor
 
+# NumPy's own limit.
+MAX_AXES = 64
+
 
 def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
     specs = manifest.inputs
     if manifest.columns and _is_table(inputs, specs[0].name):
         inputs = _from_table(inputs, manifest.columns, specs[0])
     given = _by_name(inputs, specs)
-    arrays = {spec.name: _convert(given[spec.name], spec) for spec in specs}
+    arrays = {spec.name: convert(given[spec.name], spec) for spec in specs}
     _check_axes(arrays, manifest)
     return arrays
 
@@ -60,9 +64,9 @@ def _from_table(table: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray:
     stack = []
     for column in columns:
         one = spec.model_copy(update={"name": column, "shape": spec.shape[:1]})
-        values = np.atleast_1d(_as_array(table[names[labels.index(column)]], one))
+        values = np.atleast_1d(as_array(table[names[labels.index(column)]], one))
         # A yes/no column is an ordinary feature.
-        stack.append(_convert(values.astype(np.uint8) if values.dtype == bool else values, one))
+        stack.append(convert(values.astype(np.uint8) if values.dtype == bool else values, one))
     if len({len(values) for values in stack}) > 1:
         raise InputError("The table's columns differ in length.")
     return np.stack(stack, axis=1)
@@ -88,17 +92,35 @@ def _wrong(spec: Tensor, problem: str) -> InputError:
     return InputError(f"Input {spec.name!r} {problem}; expected {spec}.")
 
 
-def _as_array(value: Any, spec: Tensor) -> np.ndarray:
+def as_array(value: Any, spec: Tensor) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
+    if isinstance(value, list):
+        _check_mixture(value, spec)
     try:
         return np.asarray(value)
     except (ValueError, TypeError):
         raise _wrong(spec, "is not a rectangular array of numbers") from None
 
 
-def _convert(value: Any, spec: Tensor) -> np.ndarray:
-    array = _as_array(value, spec)
+def _check_mixture(values: list[Any], spec: Tensor) -> None:
+    """NumPy gives a mixed list one type, whatever that does to its values or its size."""
+    for _ in range(MAX_AXES):
+        kinds = set(map(type, values))
+        if kinds != {list}:
+            break
+        values = values[0] if len(values) == 1 else list(chain.from_iterable(values))
+    if str in kinds or bytes in kinds:
+        raise _wrong(spec, "holds text")
+    if bool in kinds and kinds & {int, float}:
+        raise _wrong(spec, "holds booleans among its numbers")
+    rounded = "int" in spec.dtype and float in kinds and kinds <= {int, float}
+    if rounded and 2**53 <= max(map(abs, values)) < float("inf"):
+        raise _wrong(spec, "holds floats and numbers too large for a float to keep exact")
+
+
+def convert(value: Any, spec: Tensor) -> np.ndarray:
+    array = as_array(value, spec)
     dtype = np.dtype(spec.dtype)
     if array.dtype.kind not in ("iuf" if dtype.kind == "f" else "biuf"):
         held = {"b": "booleans", "U": "text", "S": "bytes", "c": "complex numbers"}

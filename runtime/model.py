@@ -11,6 +11,7 @@ from .check import check_graph
 from .device import Device, choose_device
 from .errors import BundleError, InputError, UncertaintyUnavailableError
 from .inputs import prepare
+from .labels import Top, require_classes, top_labels
 from .options import Options
 from .preprocessing import is_raw, preprocessor
 from .sampling import MonteCarlo
@@ -78,6 +79,14 @@ class Model:
         options = Options(samples, seed, tolerance, return_samples, fields)
         steps = self.monte_carlo().steps(self.prepare(inputs, truncate=truncate), options)
         return finish(steps)
+
+    def top(
+        self, inputs: Any, count: int = 5, *, truncate: bool = False, **options: Any
+    ) -> dict[str, Top]:
+        """The likeliest labels. Any option of `uncertainty`, such as `samples`, adds theirs."""
+        require_classes(self.manifest, count, Options(**options))
+        ask: Any = self.uncertainty if options else self.predict
+        return top_labels(ask(inputs, truncate=truncate, **options), self.manifest, count)
 
     def prepare(self, inputs: Any, *, truncate: bool = False) -> Arrays:
         """Preprocess and validate. `run` and `monte_carlo().steps` take the result."""

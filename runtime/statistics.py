@@ -46,6 +46,9 @@ class Estimate:
         axes = {"samples_used": 0, "samples": axis + 1}
         axes |= dict.fromkeys(ENTROPIES, axis - lost_before)
         cut = {n: a[row_index(axes.get(n, axis), rows)] for n, a in self.arrays().items()}
+        if "samples" in cut:
+            # Other rows may have gone on drawing after these met their tolerance.
+            cut["samples"] = cut["samples"][: cut["samples_used"].max()]
         return replace(self, **cut)
 
 
