@@ -1,0 +1,135 @@
+"""A request for inference, whichever protocol carried it."""
+
+import binascii
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..runtime.errors import InputError
+from ..runtime.labels import require_classes, top_labels
+from ..runtime.options import Options
+from ..runtime.preprocessing import is_raw
+from ..runtime.session import Arrays
+from ..runtime.statistics import Estimate
+from .batches import Answer
+from .errors import too_large
+from .served import Served
+from .settings import Limits
+
+PLAIN_OPTIONS = ("top", "truncate")
+ENSEMBLE_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
+
+
+class Reply(NamedTuple):
+    body: bytes
+    status: int = 200
+    content_type: bytes = b"application/json"
+    headers: list[tuple[bytes, bytes]] | tuple[()] = ()
+
+
+@dataclass(slots=True)
+class Call:
+    served: Served
+    inputs: Any
+    options: Options | None
+    top: int | None
+    truncate: bool
+    encode: Callable[["Call", Answer], Reply]
+    # A time limit that the caller asked for.
+    seconds: float | None = None
+
+    @property
+    def raw(self) -> bool:
+        return self.served.model.preprocessor is not None and is_raw(self.inputs)
+
+    def prepare(self, limits: Limits, abandoned: Callable[[], bool]) -> Arrays:
+        """Validated arrays. The parsed JSON, many times their size, is let go."""
+        inputs = self._items(limits, abandoned) if self.raw else self.inputs
+        self.inputs = None
+        return self.served.model.prepare(inputs, truncate=self.truncate)
+
+    def results(self, answer: Answer) -> dict[str, Any]:
+        """By output name: an array, or a dict of arrays by field."""
+        results = {n: v.arrays() if isinstance(v, Estimate) else v for n, v in answer.items()}
+        if self.top is not None:
+            results |= top_labels(answer, self.served.manifest, self.top)
+        return results
+
+    def ensemble(self) -> dict[str, int]:
+        """What names the sub-networks that answered."""
+        return {"samples": self.options.samples, "seed": self.options.seed} if self.options else {}
+
+    def _items(self, limits: Limits, abandoned: Callable[[], bool]) -> list[Any]:
+        items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+        if len(items) > limits.items:
+            raise too_large(f"The request has {len(items):,} items", limits.items, "items")
+        preprocessor = self.served.model.preprocessor
+        read = _image if preprocessor and preprocessor.kind == "image" else _text
+        return _Interruptible([read(item) for item in items], abandoned)
+
+
+def make_call(
+    served: Served,
+    inputs: Any,
+    given: Mapping[str, Any],
+    encode: Callable[[Call, Answer], Reply],
+    *,
+    sampled: bool,
+) -> Call:
+    """Check the options, before any work is done on the inputs. A null option is one left out."""
+    options = None
+    if sampled:
+        chosen = {name: given[name] for name in ENSEMBLE_OPTIONS if given.get(name) is not None}
+        # Forms and the Open Inference Protocol have no lists.
+        if isinstance(chosen.get("fields"), str):
+            chosen["fields"] = [name.strip() for name in chosen["fields"].split(",")]
+        options = Options(**chosen)
+        served.require_uncertainty(options)
+    top = given.get("top")
+    if top is not None:
+        require_classes(served.manifest, top, options)
+    return Call(served, inputs, options, top, flag(given, "truncate"), encode)
+
+
+def flag(given: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    value = given.get(name)
+    if value is not None and not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false.")
+    return default if value is None else value
+
+
+def _image(item: Any) -> Any:
+    if not isinstance(item, str):
+        return item
+    encoded = item.partition(",")[2] if item.startswith("data:") else item
+    try:
+        return binascii.a2b_base64("".join(encoded.split()), strict_mode=True)
+    except ValueError:
+        raise InputError(
+            "This model takes images: upload the file, or send its bytes in base64. A string is "
+            "never read as a URL or a path."
+        ) from None
+
+
+def _text(item: Any) -> Any:
+    if isinstance(item, list) and len(item) == 2:
+        return [part if isinstance(part, list) else _text(part) for part in item]
+    try:
+        return item.decode("utf-8-sig") if isinstance(item, bytes) else item
+    except UnicodeDecodeError:
+        raise InputError("This model takes text, and what was sent is not UTF-8.") from None
+
+
+class _Interruptible(list[Any]):
+    """One image can take a second to decode, so a loop over them ends once the caller has gone."""
+
+    def __init__(self, items: list[Any], abandoned: Callable[[], bool]) -> None:
+        super().__init__(items)
+        self._abandoned = abandoned
+
+    def __iter__(self) -> Iterator[Any]:
+        for item in super().__iter__():
+            if self._abandoned():
+                raise TimeoutError
+            yield item

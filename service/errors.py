@@ -1,0 +1,59 @@
+"""Map every error to an HTTP status, once, at the edge."""
+
+import logging
+import re
+import traceback
+from collections.abc import Iterable
+
+from ..runtime.errors import DeviceError, InputError, UncertaintyUnavailableError
+
+logger = logging.getLogger("dropserve")
+
+# Messages quote what the caller sent, which may be megabytes.
+MAX_MESSAGE = 2000
+_FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:|[\w.~-]*)(?:[/\\][^\s/\\]+)+[/\\]")
+
+
+class Refusal(Exception):
+    """A request that the service itself turns down."""
+
+    def __init__(self, status: int, message: str, **headers: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items()]
+
+
+def overloaded(cause: str) -> Refusal:
+    return Refusal(503, f"The server is overloaded: {cause}. Try again shortly.", retry_after="1")
+
+
+def too_large(found: str, limit: int | str, flag: str) -> Refusal:
+    limit = f"{limit:,}" if isinstance(limit, int) else limit
+    return Refusal(413, f"{found}, and the limit is {limit}. Ask for less, or raise --max-{flag}.")
+
+
+def require_known(given: Iterable[str], known: Iterable[str], what: str) -> None:
+    for name in given:
+        if name not in known:
+            raise InputError(f"Unknown {what} {name[:100]!r}. Known here: {', '.join(known)}.")
+
+
+def as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, InputError):
+        return Refusal(400, str(error))
+    if isinstance(error, UncertaintyUnavailableError):
+        # The reason was written at export, and may name the model's source files.
+        return Refusal(400, _FOLDERS.sub("", str(error)))
+    # An error's own text may quote the input, so the log gets its kind and its place alone.
+    place = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s at\n%s", type(error).__name__, place)
+    if isinstance(error, DeviceError | MemoryError):
+        message = "The device failed or ran out of memory. Try again, with fewer rows if you can."
+        return Refusal(503, message, retry_after="1")
+    return Refusal(500, "The server failed. Its log says where.")
+
+
+def message_of(refusal: Refusal) -> str:
+    return str(refusal)[:MAX_MESSAGE].encode(errors="replace").decode()

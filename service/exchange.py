@@ -1,0 +1,95 @@
+"""One HTTP request for inference: its body, its share of the worker's memory, and its caller."""
+
+import asyncio
+from dataclasses import dataclass
+
+from starlette.types import Receive, Scope
+
+from ..runtime.errors import InputError
+from .bodies import body_too_large
+from .errors import Refusal, overloaded
+from .settings import MIB, Limits
+
+JSON_LENGTH = b"inference-header-content-length"
+# Watching for a caller's departure costs a task, which a quick request need not pay for.
+WATCH_AFTER_SECONDS = 0.05
+
+
+@dataclass(slots=True)
+class Load:
+    """What a worker holds, over all of its requests."""
+
+    requests: int = 0
+    held_bytes: int = 0
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, limits: Limits, load: Load) -> None:
+        self.scope, self.limits = scope, limits
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.content_type = self.headers.get(b"content-type", b"")
+        # The served model's name, once it is known.
+        self.model = ""
+        self.gone = self.closed = False
+        self._receive, self._load, self._held = receive, load, 0
+        self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        load.requests += 1
+
+    def close(self) -> None:
+        self.closed = True
+        self._load.requests -= 1
+        self._load.held_bytes -= self._held
+        if self._watch:
+            self._watch.cancel()
+
+    def admit(self) -> None:
+        """Refuse what the headers alone condemn."""
+        if b"pickle" in self.content_type.lower():
+            raise Refusal(415, "This service never unpickles. Send JSON, a form or binary tensors.")
+        if int(self.headers.get(b"content-length", 0)) > self.limits.body_mib * MIB:
+            raise body_too_large(self.limits)
+        if self._load.requests > self.limits.queue:
+            raise overloaded(f"it holds {self.limits.queue:,} requests")
+
+    def hold(self, size: int) -> None:
+        """Count `size` bytes for this request, in place of its last count."""
+        self._load.held_bytes += size - self._held
+        self._held = size
+        # A request on its own is bounded by the other limits, and would be refused for ever.
+        if self._load.held_bytes > max(self.limits.queue_mib * MIB, size):
+            raise overloaded(f"it holds {self.limits.queue_mib:,} MiB of requests")
+
+    async def read(self) -> bytes:
+        chunks = []
+        while True:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                self.gone = True
+                raise TimeoutError
+            chunks.append(message.get("body", b""))
+            size = self._held + len(chunks[-1])
+            if size > self.limits.body_mib * MIB:
+                raise body_too_large(self.limits)
+            self.hold(size)
+            if not message.get("more_body"):
+                return b"".join(chunks)
+
+    def json_length(self, body: bytes) -> int:
+        """How much of the body is JSON. Binary tensors may follow it."""
+        if (text := self.headers.get(JSON_LENGTH)) is None:
+            return len(body)
+        if not (text.isdigit() and len(text) < 20 and int(text) <= len(body)):
+            raise InputError("Inference-Header-Content-Length must be a length within the body.")
+        return int(text)
+
+    def expire_on_departure(self, deadline: asyncio.Timeout) -> None:
+        async def watch() -> None:
+            await self._receive()
+            self.gone = True
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+        def begin() -> None:
+            self._watch = asyncio.create_task(watch())
+
+        self._watch = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, begin)

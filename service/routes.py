@@ -1,0 +1,128 @@
+"""Our routes, as ASGI middleware: what is not ours goes on to BentoML's own application."""
+
+import asyncio
+import hmac
+import re
+from functools import partial
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from . import metrics, native, v2
+from .bodies import to_json
+from .calls import Reply
+from .errors import Refusal
+from .openapi import SWAGGER_PAGE, describe
+from .pipeline import Decode, Pipeline, error_reply
+from .settings import Settings
+
+_MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?")
+# Probes cannot send a key, and Swagger must load before one can be typed into it.
+_OPEN = re.compile(
+    r"/(|livez|readyz|healthz|v2/health/(live|ready)|docs\.json|static_content/[\w.-]+)"
+)
+_PAGES = ("/", "/docs.json", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready")
+
+
+class Routes:
+    def __init__(self, app: ASGIApp, pipeline: Pipeline, settings: Settings) -> None:
+        self._app, self._pipeline, self._settings = app, pipeline, settings
+        self._catalog = catalog = pipeline.catalog
+        self._native: dict[str, Decode] = {"/predict": partial(native.decode, catalog, False)}
+        if settings.uncertainty:
+            self._native["/uncertainty"] = partial(native.decode, catalog, True)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            reply = await self._route(scope, receive) if scope["type"] == "http" else None
+        except Exception as error:
+            reply = error_reply(error)
+        if reply is None:
+            return await self._app(scope, receive, send)
+        headers = [
+            (b"content-type", reply.content_type),
+            (b"content-length", b"%d" % len(reply.body)),
+            *reply.headers,
+        ]
+        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        await send({"type": "http.response.body", "body": reply.body})
+
+    async def _route(self, scope: Scope, receive: Receive) -> Reply | None:
+        path = scope["path"]
+        model = _MODEL.fullmatch(path)
+        if decode := self._native.get(path):
+            route = path[1:]
+        elif model and model[3] == "infer":
+            route, decode = "v2", partial(v2.decode, self._catalog, model[1], model[2])
+        else:
+            route = ""
+        if self._settings.api_key and not _OPEN.fullmatch(path):
+            _authenticate(scope, self._settings.api_key, route)
+        if decode:
+            _require_method(scope, "POST")
+            return await self._pipeline.answer(route, decode, scope, receive)
+        if model or path in _PAGES:
+            _require_method(scope, "GET", "HEAD")
+            return await (self._model_page(*model.groups()) if model else self._page(path))
+        if path == "/v2/repository/index":
+            _require_method(scope, "POST")
+            await self._pipeline.until_loaded()
+            models = self._catalog.models.values()
+            return _json([{"name": m.name, "version": m.version, "state": "READY"} for m in models])
+        if path == "/uncertainty":
+            raise Refusal(404, "There is no /uncertainty: this server runs with --no-uncertainty.")
+        if path.startswith("/v2/"):
+            raise Refusal(404, "There is no such route. GET /docs.json lists them.")
+        return None
+
+    async def _page(self, path: str) -> Reply:
+        if path == "/":
+            return Reply(SWAGGER_PAGE, content_type=b"text/html; charset=utf-8")
+        if path == "/metrics":
+            text = await asyncio.to_thread(metrics.exposition)
+            return Reply(text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
+        if path == "/docs.json":
+            await self._pipeline.until_loaded()
+            return _json(describe(list(self._catalog.models.values()), self._settings))
+        if path == "/v2":
+            return _json(v2.server_metadata())
+        if path == "/v2/health/live":
+            return _json({"live": True})
+        return self._readiness({"live": True})
+
+    async def _model_page(self, name: str, version: str | None, page: str | None) -> Reply:
+        if page == "ready":
+            if self._catalog.ready:
+                self._catalog.find(name, version)
+            return self._readiness({"name": name})
+        await self._pipeline.until_loaded()
+        served = self._catalog.find(name, version)
+        return _json(v2.model_config(served) if page else v2.model_metadata(served))
+
+    def _readiness(self, fields: dict[str, Any]) -> Reply:
+        ready = self._catalog.ready
+        return Reply(to_json({**fields, "ready": ready}), 200 if ready else 503)
+
+
+def _json(value: Any) -> Reply:
+    return Reply(to_json(value))
+
+
+def _require_method(scope: Scope, *methods: str) -> None:
+    if scope["method"] not in methods:
+        raise Refusal(405, f"This route takes {methods[0]}.", allow=", ".join(methods))
+
+
+def _authenticate(scope: Scope, key: str, route: str) -> None:
+    headers = dict(scope["headers"])
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    offered = [
+        headers.get(b"x-api-key", b""),
+        token.strip() if scheme.lower() == b"bearer" else b"",
+    ]
+    if not any(hmac.compare_digest(candidate, key.encode()) for candidate in offered):
+        if route:
+            metrics.count_request("", route, 401, 0.0)
+        message = "This server needs its API key: send the header `Authorization: Bearer KEY`."
+        raise Refusal(401, message, www_authenticate="Bearer")

@@ -1,0 +1,71 @@
+"""Run a model before it takes requests, on a made-up input that also serves as its example."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from ..runtime.errors import InputError
+from ..runtime.manifest import BATCH, Manifest
+from ..runtime.model import Model, finish
+from ..runtime.options import Options
+from ..runtime.session import Arrays
+
+# A manifest does not say which sizes of a dynamic axis the network accepts.
+AXIS_SIZES = (8, 32, 64, 224, 256, 1024, 16_000)
+MAX_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One row through the model. `outputs` is empty where the network took no made-up input."""
+
+    inputs: Arrays
+    outputs: Arrays
+    predict_seconds: float
+    sample_seconds: float
+
+
+def warm(model: Model, *, uncertainty: bool) -> Trial:
+    inputs, outputs = _find_example(model)
+    predicting = sampling = 1e-3
+    if outputs:
+        began = perf_counter()
+        model.run(inputs)
+        predicting = sampling = perf_counter() - began
+    if uncertainty and model.manifest.sampler:
+        sampler = model.monte_carlo()
+        # The default ensemble is refused where its rates are too low for anything to drop.
+        with suppress(InputError):
+            began = perf_counter()
+            finish(sampler.steps(inputs, Options()))
+            sampling = perf_counter() - began
+    return Trial(inputs, outputs, predicting, sampling)
+
+
+def _find_example(model: Model) -> tuple[Arrays, Arrays]:
+    for size in AXIS_SIZES:
+        inputs = _made_up(model.manifest, size)
+        if size != AXIS_SIZES[0] and sum(a.size for a in inputs.values()) > MAX_ELEMENTS:
+            break
+        with suppress(InputError):
+            inputs = {name: array.copy() for name, array in inputs.items()}
+            return inputs, model.run(inputs)
+    return _made_up(model.manifest, AXIS_SIZES[0]), {}
+
+
+def _made_up(manifest: Manifest, size: int) -> Arrays:
+    """Ones, since zeros are a mask that hides everything. The arrays take no memory."""
+
+    def length(axis: int | str) -> int:
+        if isinstance(axis, int):
+            return axis
+        return 1 if axis == BATCH else min(size, manifest.limits.get(axis, size))
+
+    return {
+        spec.name: np.broadcast_to(
+            np.array(spec.vocabulary != 1, spec.dtype), [length(axis) for axis in spec.shape]
+        )
+        for spec in manifest.inputs
+    }

@@ -1,0 +1,76 @@
+"""One worker process: the BentoML service under uvicorn, on the supervisor's socket."""
+
+import logging
+import math
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from .settings import Settings
+from .startup import BACKLOG
+
+# Longer than a load balancer's usual minute, so that it never reuses a connection as we close it.
+KEEP_ALIVE_SECONDS = 75
+
+
+def configure_logging() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("dropserve").setLevel(logging.INFO)
+    # Its warnings quote the bytes of a damaged form.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+
+
+def work(
+    index: int,
+    folders: Mapping[str, Path],
+    settings: Settings,
+    listener: socket.socket,
+    supervisor: Connection,
+) -> None:
+    """Serve until told to stop. The supervisor is sent None once ready, or why loading failed."""
+    # Ctrl-C reaches the whole process group, and the supervisor passes it on.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    configure_logging()
+
+    import bentoml
+    import uvicorn
+
+    from .bento import build_service, logger
+
+    def report(loaded: Future[None]) -> None:
+        error = loaded.exception()
+        # The supervisor says it, as the command's last word.
+        logger.disabled = error is not None
+        supervisor.send(error and (str(error) or repr(error)))
+
+    bentoml.server_context.worker_index = index + 1
+    service = build_service(folders, settings, name="dropserve")
+    service.pipeline.catalog.loaded.add_done_callback(report)
+    config = uvicorn.Config(
+        service.to_asgi(),
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=math.ceil(settings.limits.seconds) + 5,
+    )
+    threading.Thread(target=_follow_supervisor, daemon=True).start()
+    uvicorn.Server(config).run([listener])
+
+
+def _follow_supervisor() -> None:
+    """A worker whose supervisor was killed must not keep the port."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
