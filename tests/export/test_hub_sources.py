@@ -81,7 +81,7 @@ def test_a_timm_model_of_many_channels_stores_no_preprocessing():
 def test_a_grey_timm_model_takes_images():
     source = load("timm:test_vit", random_weights=True, arguments={"in_chans": 1, "img_size": 32})
     assert source.inputs[0].shape == ("batch", 1, 32, 32)
-    config = timm.data.resolve_input_data_config(source.model)
+    config = timm.data.resolve_input_data_config(source.model, {"img_size": 32})
     assert_prepares_like(source, timm.data.create_transform(**config), "L")
 
 
