@@ -16,6 +16,7 @@ from .options import Options
 from .preprocessing import is_raw, preprocessor
 from .sampling import MonteCarlo
 from .session import Arrays, Session
+from .stages import open_stages
 from .statistics import Estimate
 
 logger = logging.getLogger("dropserve")
@@ -45,6 +46,7 @@ class Model:
         self.device = str(device)
         self.preprocessor = preprocessor(bundle.manifest, bundle.files)
         self._threads = threads
+        self._names = [output.name for output in bundle.manifest.outputs]
         self._plain = Session(bundle.files[PLAIN], weights_of(PLAIN, bundle.files), device, threads)
         # The sampler's session is made on first use: `predict` alone need not pay for it.
         self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}
@@ -95,17 +97,16 @@ class Model:
         return prepare(inputs, self.manifest)
 
     def run(self, arrays: Arrays) -> Arrays:
-        return self._plain.run(arrays)
+        return dict(zip(self._names, self._plain.run(arrays), strict=True))
 
     def monte_carlo(self) -> MonteCarlo:
         if self.manifest.sampler is None:
             raise UncertaintyUnavailableError(self.manifest.no_sampler_reason)
         with self._lock:
             if self._monte_carlo is None:
-                weights = weights_of(SAMPLER, self._unopened)
-                graph = self._unopened[SAMPLER]
-                session = Session(graph, weights, self._plain.device, self._threads)
-                self._monte_carlo = MonteCarlo(self.manifest, session, self._threads)
+                device, threads = self._plain.device, self._threads
+                stages = open_stages(self._unopened, self.manifest.inputs, device, threads)
+                self._monte_carlo = MonteCarlo(self.manifest, stages, threads)
                 self._unopened = {}
             return self._monte_carlo
 

@@ -92,7 +92,7 @@ class Block:
     def table(self, noise: Noise) -> np.ndarray:
         """The values of each pattern, as [patterns, samples]."""
         if noise not in self._tables:
-            self._tables[noise] = _quantiles(noise, self._grid).astype(np.float32).take(self._ranks)
+            self._tables[noise] = quantiles(noise, self._grid).astype(np.float32).take(self._ranks)
         return self._tables[noise]
 
     def keys(self, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -110,7 +110,7 @@ class Block:
         return np.moveaxis(table.take(self.keys(k)[0], axis=0), -1, 0)
 
 
-def _quantiles(noise: Noise, grid: np.ndarray) -> np.ndarray:
+def quantiles(noise: Noise, grid: np.ndarray) -> np.ndarray:
     if noise.law == "bernoulli":
         return np.where(grid < noise.rate, noise.a, noise.b)
     if noise.law == "uniform":

@@ -1,8 +1,11 @@
 """Run an ensemble through the sampler graph, one chunk at a time."""
 
+import math
 import threading
 from collections.abc import Generator, Iterator, Mapping
 from functools import cache
+from itertools import chain
+from typing import Any
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -16,6 +19,7 @@ from .options import Options
 from .plan import Chunk, plan, spans
 from .reduction import reduction_graph
 from .session import Arrays, Session
+from .stages import Stages
 from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate
 
 # Limits on a run's largest activation, in elements. Splitting samples repeats shared work, so it
@@ -38,10 +42,12 @@ def row_size(arrays: Mapping[str, np.ndarray], manifest: Manifest) -> int:
 class MonteCarlo:
     """The sampler of one bundle. Safe to share between threads."""
 
-    def __init__(self, manifest: Manifest, session: Session, threads: int | None = None) -> None:
+    def __init__(self, manifest: Manifest, stages: Stages, threads: int | None = None) -> None:
         assert manifest.sampler is not None
-        self._manifest, self._sampler, self._session = manifest, manifest.sampler, session
+        self._manifest, self._sampler, self._stages = manifest, manifest.sampler, stages
         self._outputs = sampled_outputs(manifest)
+        names = dict(zip(manifest.outputs, stages.rest.outputs, strict=True))
+        self._graph_names = [names[output] for output in self._outputs]
 
         @cached(
             LRUCache(PLAN_CACHE_BYTES, lambda chunks: sum(c.nbytes + 20_000 for c in chunks)),
@@ -54,7 +60,7 @@ class MonteCarlo:
         @cache
         def reducer(index: int, entropy: bool, samples: bool) -> Session:
             graph = reduction_graph(self._outputs[index], entropy=entropy, samples=samples)
-            return Session(graph, None, session.device, threads)
+            return Session(graph, None, stages.rest.device, threads)
 
         self._planned, self._reducer = planned, reducer
 
@@ -71,15 +77,15 @@ class MonteCarlo:
         sums = [Accumulator(output, total, kept) for output in self._outputs]
         rows, drawn, varied = np.arange(total), 0, False
         seen_gates: set[int] = set()
+        prefixes: dict[bytes, dict[str, Any]] = {}
         for ensemble in self._ensembles(options):
-            for chunk, some in self.runs(ensemble, arrays, rows):
-                feeds = take_rows(arrays, self._manifest.inputs, some) | chunk.feeds
+            for chunk, some, raw in self._runs(ensemble, arrays, rows, prefixes):
                 weights = (chunk.counts / len(chunk.samples)).astype(np.float32)[None]
-                with self._session.bound(feeds, to_host=False) as raw:
-                    for output, reducer, into in zip(self._outputs, reducers, sums, strict=True):
-                        moments = {"raw": raw[output.name], "weights": weights}
-                        with reducer.bound(moments, to_host=True) as reduced:
-                            into.add({n: v.numpy() for n, v in reduced.items()}, chunk, some, drawn)
+                for name, reducer, into in zip(self._graph_names, reducers, sums, strict=True):
+                    moments = reducer.run_bound(
+                        {"raw": raw[name], "weights": weights}, to_host=True
+                    )
+                    into.add({n: value.numpy() for n, value in moments.items()}, chunk, some, drawn)
                 yield
             drawn += ensemble.samples
             if options.tolerance is None or drawn == options.samples:
@@ -92,21 +98,38 @@ class MonteCarlo:
                 break
         return {o.name: into.estimate(wanted) for o, into in zip(self._outputs, sums, strict=True)}
 
-    def runs(
-        self, ensemble: Ensemble, arrays: Arrays, rows: np.ndarray
-    ) -> Iterator[tuple[Chunk, np.ndarray]]:
-        """Each run of the graph: its chunk of samples, and its rows."""
+    def _runs(
+        self,
+        ensemble: Ensemble,
+        arrays: Arrays,
+        rows: np.ndarray,
+        prefixes: dict[bytes, dict[str, Any]],
+    ) -> Iterator[tuple[Chunk, np.ndarray, dict[str, Any]]]:
+        """Each run of the graph: its chunk of samples, its rows, and its outputs on the device.
+
+        `prefixes` keeps the last prefix, for a next ensemble that begins with the same rows.
+        """
         mode, batchable = self._sampler.mode, self._manifest.batchable
         growth = row_size(arrays, self._manifest) / self._sampler.input_size
         # A power of two, so that inputs of similar sizes share a cached plan.
-        growth = 2.0 ** round(np.log2(growth))
+        growth = 2.0 ** round(math.log2(growth))
         budget = int(SAMPLE_BUDGET / growth) if mode == "shared" else 0
-        for span in spans(ensemble):
-            for chunk in self._planned(ensemble, span, budget):
-                step = max(1, int(ROW_BUDGET / growth / chunk.width))
-                step = 1 if mode == "single" else step if batchable else len(rows)
-                for start in range(0, len(rows), step):
-                    yield chunk, rows[start : start + step]
+        first, *later = spans(ensemble)
+        opening = self._planned(ensemble, first, budget)
+        step = max(1, int(ROW_BUDGET / growth / max(chunk.width for chunk in opening)))
+        step = 1 if mode == "single" else step if batchable else len(rows)
+        for start in range(0, len(rows), step):
+            some = rows[start : start + step]
+            if some.tobytes() not in prefixes:
+                prefixes.clear()
+                given: dict[str, Any] = take_rows(arrays, self._manifest.inputs, some)
+                if self._stages.prefix:
+                    given |= self._stages.prefix.run_bound(given)
+                prefixes[some.tobytes()] = given
+            given = prefixes[some.tobytes()]
+            plans = chain([opening], (self._planned(ensemble, span, budget) for span in later))
+            for chunk in chain.from_iterable(plans):
+                yield chunk, some, self._stages.rest.run_bound(given | chunk.feeds)
 
     def _wanted(self, options: Options) -> tuple[str, ...]:
         asked = [name for name in options.fields or () if name in ENTROPIES]

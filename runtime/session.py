@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import onnx
 
 from .device import CPU, Device
 from .errors import DeviceError, InputError
@@ -50,22 +50,33 @@ class Session:
             )
         self.device = device
         self._session = _open(graph, options, device)
+        self._inputs = [value.name for value in self._session.get_inputs()]
         self.outputs = [output.name for output in self._session.get_outputs()]
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
+    def output_types(self) -> list[onnx.ValueInfoProto]:
+        return [
+            onnx.helper.make_tensor_value_info(
+                output.name,
+                onnx.TensorProto.DataType.Value(output.type[len("tensor(") : -1].upper()),
+                # No axes may mean a scalar or an unknown rank.
+                output.shape or None,
+            )
+            for output in self._session.get_outputs()
+        ]
+
+    def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         try:
-            return dict(zip(self.outputs, self._session.run(self.outputs, feeds), strict=True))
+            return self._session.run(self.outputs, feeds)
         except _FAILURES as error:
             raise _explain(error) from error
 
-    @contextmanager
-    def bound(self, feeds: Mapping[str, Any], *, to_host: bool) -> Iterator[dict[str, Any]]:
-        """Run on arrays or device values, and yield OrtValues that stay valid inside the block."""
+    def run_bound(self, feeds: Mapping[str, Any], *, to_host: bool = False) -> dict[str, Any]:
+        """From arrays or OrtValues to OrtValues, which stay on the device unless `to_host`."""
         binding = self._session.io_binding()
         place = CPU if to_host else self.device
         try:
-            for name, value in feeds.items():
-                if isinstance(value, np.ndarray):
+            for name in self._inputs:
+                if isinstance(value := feeds[name], np.ndarray):
                     binding.bind_cpu_input(name, value)
                 else:
                     binding.bind_ortvalue_input(name, value)
@@ -74,7 +85,7 @@ class Session:
             self._session.run_with_iobinding(binding)
         except _FAILURES as error:
             raise _explain(error) from error
-        yield dict(zip(self.outputs, binding.get_outputs(), strict=True))
+        return dict(zip(self.outputs, binding.get_outputs(), strict=True))
 
 
 def _open(graph: bytes, options: Any, device: Device) -> Any:

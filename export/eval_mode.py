@@ -1,0 +1,130 @@
+"""Prove that the model in eval mode is one fixed function, or say which line prevents that."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..runtime.errors import ExportError, StochasticModelError
+from ..runtime.session import Arrays
+from .comparison import Comparison
+from .draws import Draw, listing
+from .places import Place, matching, site_names
+from .policy import Policy
+from .private_copy import all_modules
+from .probe import Probe, Trace
+from .trials import Trial
+
+_MISSED = {
+    True: "eval() did not reach {module}. Register it as a child (nn.ModuleList, not a list), and "
+    "call super().train(mode) in any train() of your own",
+    False: "Pass training=self.training there",
+}
+
+
+class EvalMode:
+    """The reference for the plain graph. Every run is probed, so no input goes unexamined."""
+
+    def __init__(self, probe: Probe, strip: Sequence[str]) -> None:
+        self.policy = Policy()
+        self.stripped: dict[Place, str] = {}
+        self.vocabularies: dict[str, int] = {}
+        # The patterns of `strip` that no draw in eval mode has answered to.
+        self.unmatched = list(strip)
+        self._probe, self._strip = probe, strip
+        self._name = type(probe.network.model).__name__
+        self._changed: dict[str, None] = {}
+
+    def __call__(self, arrays: Arrays) -> Arrays:
+        trace = self._probe.trace(arrays, self.policy)
+        if trace.draws:
+            self._hold(trace)
+            return self(arrays)
+        if trace.unfrozen:
+            place = trace.unfrozen[0]
+            raise ExportError(
+                f"{self._name} normalises with each batch's own statistics in eval mode, so a row's "
+                f"answer would depend on its batch.\n  {place.owner}   {place.source}   "
+                f"{place.code}\n{self._missed(place)}."
+            )
+        answers = dict.fromkeys(trace.run.asked, "b")
+        self.policy = replace(self.policy, answers={**self.policy.answers, **answers})  # type: ignore[dict-item]
+        self.vocabularies |= trace.vocabularies
+        self._changed |= dict.fromkeys(trace.changed)
+        return trace.outputs
+
+    def require_repeatable(self, trials: Sequence[Trial], comparison: Comparison) -> None:
+        """Catch what the probe cannot see, and state that one call leaves for the next."""
+        first, other = trials[0], trials[1]
+        policy = self.policy if self.policy.held else None
+        if comparison.mismatch(self._probe.call(first.inputs, policy), first.expected):
+            raise StochasticModelError(
+                f"{self._name} gives two answers to one input in eval mode, and no draw from torch, "
+                "NumPy or Python explains it. Look in forward for another source of randomness, a "
+                "global that it changes, or a write to its own weights."
+            )
+        if not self._changed:
+            return
+        try:
+            self._probe.call(other.inputs, policy, restore=False)
+            fault = comparison.mismatch(
+                self._probe.call(first.inputs, policy, restore=False), first.expected
+            )
+            self._probe.state.fast_forward()
+            fault = fault or comparison.mismatch(
+                self._probe.call(first.inputs, policy), first.expected
+            )
+        except Exception as error:
+            fault = f"{type(error).__name__}: {error}"
+        finally:
+            self._probe.state.restore()
+        if fault:
+            raise ExportError(
+                f"{self._name} changes its own state in eval mode ({', '.join(self._changed)}), and "
+                f"later calls then answer differently ({fault}). A graph has no memory. Change it "
+                "only under `if self.training:`, or take it as an input and return it as an output."
+            )
+
+    def _hold(self, trace: Trace) -> None:
+        names = site_names(trace.sites)
+        chosen: set[Place] = set()
+        for pattern in self._strip:
+            found = matching(pattern, names)
+            chosen |= found
+            if found and pattern in self.unmatched:
+                self.unmatched.remove(pattern)
+        refused = [d for d in trace.draws if d.place not in chosen or not _can_hold(d, trace)]
+        if refused:
+            raise StochasticModelError(
+                f"{self._name} is still random in eval mode, so its export would not be the network "
+                f"you validated.\n{listing(refused, names)}\n{self._fix(refused, trace, names)}"
+            )
+        self.stripped |= {place: names[place] for place in names if place in chosen}
+        self.policy = replace(self.policy, held=dict.fromkeys(self.stripped, "mean"))
+
+    def _fix(self, draws: Sequence[Draw], trace: Trace, names: dict[Place, str]) -> str:
+        fixes = [self._advice(draw) for draw in draws]
+        advice = ". ".join(list(dict.fromkeys(fixes))[:3])
+        if not all(_can_hold(draw, trace) for draw in draws):
+            return f"{advice}. --strip cannot help, as there is no deterministic value to hold."
+        sites = list(dict.fromkeys(names[draw.place] for draw in draws))
+        flags = " ".join(f"--strip {site}" for site in sites) if len(sites) < 5 else "--strip '*'"
+        return f"{advice}, or export with {flags}."
+
+    def _advice(self, draw: Draw) -> str:
+        if self._is_training(draw.place):
+            return self._missed(draw.place)
+        if draw.operator == "attention dropout":
+            return "Pass dropout_p=p if self.training else 0.0 there"
+        return self._missed(draw.place) if draw.layer else "Draw only under `if self.training:`"
+
+    def _is_training(self, place: Place) -> bool:
+        return dict(all_modules(self._probe.network.model))[place.module].training
+
+    def _missed(self, place: Place) -> str:
+        return _MISSED[self._is_training(place)].format(module=place.owner)
+
+
+def _can_hold(draw: Draw, trace: Trace) -> bool:
+    if draw.noise is None or (draw in trace.steering and draw in trace.run.asked.values()):
+        return False
+    reaches = any(draw in draws for draws in trace.reaching.values())
+    return draw.layer or (reaches and draw not in trace.nonlinear)

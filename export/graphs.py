@@ -1,0 +1,105 @@
+"""Small tools for ONNX graphs in memory."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ..runtime.bundle import weights_name, weights_of
+from ..runtime.session import Session
+
+OPSET = 20
+# The node that stands for a site until the sampler is built. Its one input is the draw's shape.
+MARKER = ("dropserve", "Draw")
+# Protobuf holds 2 GiB, so weights beyond this go into a file of their own.
+INLINE_BYTES = 1_900_000_000
+
+
+def is_marker(node: ir.Node) -> bool:
+    return (node.domain, node.op_type) == MARKER
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
+
+
+def operands(node: ir.Node) -> Iterator[ir.Value]:
+    """A node's inputs, and the values of its own graph that its subgraphs use."""
+    yield from (value for value in node.inputs if value is not None)
+    for graph in subgraphs(node):
+        for inner in graph.all_nodes():
+            yield from (v for v in inner.inputs if v is not None and v.graph is node.graph)
+
+
+def constant_of(value: ir.Value | None) -> np.ndarray | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def new_constant(graph: ir.Graph, array: Any) -> ir.Value:
+    name = next(
+        n
+        for i in range(len(graph.initializers), 1 << 62)
+        if (n := f"const{i}") not in graph.initializers
+    )
+    tensor = ir.tensor(np.asarray(array), name=name)
+    value = ir.Value(
+        name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+    )
+    graph.register_initializer(value)
+    return value
+
+
+def new_node(op_type: str, inputs: Sequence[ir.Value | None], **attributes: Any) -> ir.Node:
+    return ir.node(op_type, inputs, attributes)
+
+
+def bypass(node: ir.Node, value: ir.Value) -> None:
+    """Make every user of the node's first output use `value`."""
+    old = node.outputs[0]
+    old.replace_all_uses_with(value, replace_graph_outputs=True)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
+
+
+def tidy(model: ir.Model, output_names: Sequence[str]) -> None:
+    """Drop what is unused or private, and give the outputs their names."""
+    graph = model.graph
+    passes.RemoveUnusedNodesPass()(model)
+    passes.RemoveUnusedOpsetsPass()(model)
+    passes.OutputFixPass()(model)
+    # The exporter's notes quote the user's source, with the paths of their machine.
+    passes.ClearMetadataAndDocStringPass()(model)
+    inputs = {value.name for value in graph.inputs}
+    for index, (value, name) in enumerate(zip(graph.outputs, output_names, strict=True)):
+        if value.is_initializer():
+            graph.append(copy := new_node("Identity", [value]))
+            copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
+            graph.outputs[index] = value = copy.outputs[0]
+        value.name = f"{name}.output" if name in inputs else name
+    for value in [
+        *graph.inputs,
+        *graph.initializers.values(),
+        *(o for n in graph for o in n.outputs),
+    ]:
+        value.metadata_props.clear()
+    passes.NameFixPass()(model)
+
+
+def serialise(model: ir.Model, name: str) -> dict[str, bytes]:
+    """The files of a graph that is to be called `name`."""
+    tensors = [value.const_value for value in model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= INLINE_BYTES:
+        return {name: ir.to_proto(model).SerializeToString()}
+    with tempfile.TemporaryDirectory() as folder:
+        ir.save(model, Path(folder, name), external_data=weights_name(name))
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def open_session(model: ir.Model, *, optimize: bool = True) -> Session:
+    files = serialise(model, "graph")
+    return Session(files["graph"], weights_of("graph", files), optimize=optimize)

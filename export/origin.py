@@ -1,0 +1,55 @@
+"""What the pipeline needs from a model, whether that is a torch module or a foreign ONNX file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from ..runtime.errors import ExportError
+from ..runtime.manifest import Check, Site, Tensor
+from ..runtime.session import Arrays
+from .comparison import Comparison
+from .trials import Trial
+
+# The noise of the site of that name, for a draw of that shape.
+Given = Callable[[str, Sequence[int]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Plain:
+    """The plain graph, not yet verified, and the answers that it must give."""
+
+    model: ir.Model
+    inputs: tuple[Tensor, ...]
+    limits: dict[str, int]
+    trials: list[Trial]
+    comparison: Comparison
+    checks: list[Check] = field(default_factory=list)
+    # By a trial's place in the list: what a mismatch on it means, where we know.
+    refusals: Mapping[int, Callable[[str], ExportError]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Marked:
+    """The graph with a marker for each site, and the reference for it under given noise."""
+
+    model: ir.Model
+    # By the markers' `site` attribute. Their shapes and widths are not known yet.
+    sites: list[Site]
+    neutrals: Mapping[str, float | None]
+    replay: Callable[[Arrays, Given], Arrays]
+    checks: list[Check] = field(default_factory=list)
+
+
+class Origin(Protocol):
+    # What the reference is called in a report; the sites held so far; remarks for the user.
+    reference: str
+    stripped: list[str]
+    notes: list[str]
+
+    def plain(self) -> Plain: ...
+
+    def marked(self, plain: Plain) -> Marked | None:
+        """None where nothing is drawn. UncertaintyUnavailableError where it cannot be sampled."""

@@ -1,0 +1,165 @@
+"""The stages of an export, in order."""
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
+from ..runtime.errors import ExportError, UncertaintyUnavailableError
+from ..runtime.manifest import Check, Manifest, Preprocessing, Sampler, Task, Tensor
+from ..runtime.sampling import row_size, sampled_outputs
+from .foreign import OnnxOrigin
+from .graphs import serialise, tidy
+from .layout import measure
+from .network import Network, describe_inputs
+from .origin import Origin, Plain
+from .outputs import Meaning, describe_outputs
+from .placing import place_sites
+from .private_copy import private_copy
+from .report import Report
+from .running import plain_torch
+from .sampler import build_sampler
+from .scalers import column_names, read_scaler, require_table
+from .specs import as_specs, example_for
+from .torch_origin import TorchOrigin
+from .verify_plain import match_reference, open_plain, require_clean, rows_are_independent
+from .verify_sampler import verify_sampler
+
+# Tracing changes process-wide state in torch.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def export_model(
+    model: nn.Module | os.PathLike[str],
+    example: Any,
+    destination: str | os.PathLike[str],
+    *,
+    task: Task | Mapping[str, Task] | None = None,
+    class_axis: int | None = None,
+    labels: Sequence[str] | None = None,
+    inputs: Iterable[str | Tensor] = (),
+    limits: Mapping[str, int] | None = None,
+    strip: Sequence[str] = (),
+    uncertainty: bool = True,
+    columns: Sequence[str] | None = None,
+    input_scaler: Any = None,
+    target_scaler: Any = None,
+    preprocessing: Preprocessing | None = None,
+    files: Mapping[str, bytes] | None = None,
+    rate_hint: str | None = None,
+) -> Report:
+    """Write a checked bundle for a torch module, or for the path of an ONNX file.
+
+    The model is left as it was. If anything is refused, nothing is written. docs/export.md
+    describes the options.
+    """
+    meaning = Meaning(task, class_axis, labels)
+    strip = [strip] if isinstance(strip, str) else list(strip)
+    with _ONE_AT_A_TIME, staged(destination) as folder, plain_torch():
+        scalers = input_scaler, target_scaler
+        origin = _open(model, example, as_specs(inputs), dict(limits or {}), strip, scalers)
+        plain = origin.plain()
+        manifest, difference = _write_plain(folder, origin, plain, meaning)
+        if names := column_names(columns, example, input_scaler):
+            require_table(plain.inputs, len(names), "columns", flat=True)
+        try:
+            if not uncertainty:
+                raise UncertaintyUnavailableError("The bundle was exported with --no-uncertainty.")
+            manifest = _write_sampler(folder, origin, plain, manifest, rate_hint)
+        except UncertaintyUnavailableError as reason:
+            skipped = Check(name=f"{SAMPLER} matches {origin.reference}", status="not run")
+            update = {"no_sampler_reason": str(reason), "checks": (*manifest.checks, skipped)}
+            manifest = manifest.model_copy(update=update)
+        _write(folder, files or {})
+        extras = {"columns": names, "preprocessing": preprocessing, "stripped": (*origin.stripped,)}
+        manifest = write_manifest(folder, manifest.model_copy(update=extras))
+    return Report(Path(destination), manifest, difference, origin.reference, tuple(origin.notes))
+
+
+def _open(
+    model: Any,
+    example: Any,
+    specs: list[Tensor],
+    limits: dict[str, int],
+    strip: list[str],
+    scalers: tuple[Any, Any],
+) -> Origin:
+    before, after = map(read_scaler, scalers, ("input_scaler", "target_scaler"))
+    if isinstance(model, str | os.PathLike):
+        if before or after:
+            raise ExportError("Scalers can be folded into a torch model, but not an ONNX file.")
+        return OnnxOrigin(Path(model), example, specs, limits, strip)
+    if example is None and specs:
+        example = example_for(specs, limits)
+    network = Network(private_copy(model), example, [spec.name for spec in specs])
+    network.scalings = before, after
+    described = describe_inputs(network.example, specs)
+    if before:
+        require_table(described, len(before.unit), "input_scaler", flat=False)
+    return TorchOrigin(network, described, limits, strip)
+
+
+def _write_plain(
+    folder: Path, origin: Origin, plain: Plain, meaning: Meaning
+) -> tuple[Manifest, float]:
+    tidy(plain.model, list(plain.trials[0].expected))
+    files = serialise(plain.model, PLAIN)
+    clean = require_clean(PLAIN, files)
+    session = open_plain(files)
+    _write(folder, files)
+    del files
+    matches, difference = match_reference(plain, session, origin.reference)
+    outputs = describe_outputs(plain.model.graph, plain.trials, meaning)
+    manifest = Manifest(
+        inputs=plain.inputs,
+        outputs=tuple(outputs),
+        limits=plain.limits,
+        batchable=rows_are_independent(plain, session, outputs),
+        checks=(*plain.checks, clean, matches),
+    )
+    return manifest, difference
+
+
+def _write_sampler(
+    folder: Path, origin: Origin, plain: Plain, manifest: Manifest, rate_hint: str | None
+) -> Manifest:
+    marked = origin.marked(plain)
+    if marked is None:
+        cause = (
+            "every site was stripped"
+            if origin.stripped
+            else "no dropout or stochastic depth acts in training mode"
+        )
+        hint = rate_hint or "Build the model with the rates that it was trained with."
+        raise UncertaintyUnavailableError(
+            f"Nothing can be sampled: {cause}." + ("" if origin.stripped else f" {hint}")
+        )
+    if not sampled_outputs(manifest):
+        raise UncertaintyUnavailableError("No output is floating point. Return the logits too.")
+    graph, example = marked.model.graph, plain.trials[0]
+    layout = measure(marked.model, plain.inputs, example.inputs)
+    placed = place_sites(graph, layout, marked.sites)
+    build_sampler(graph, layout, placed, plain.inputs)
+    tidy(marked.model, list(example.expected))
+    files = serialise(marked.model, SAMPLER)
+    clean = require_clean(SAMPLER, files)
+    sites = tuple(one.site for one in placed.values())
+    draft = Sampler(sites=sites, mode="single", input_size=row_size(example.inputs, manifest))
+    manifest = manifest.model_copy(update={"sampler": draft})
+    sampler, checks = verify_sampler(
+        files, manifest, plain, marked, list(placed.values()), origin.reference
+    )
+    _write(folder, files)
+    every_check = (*manifest.checks, *marked.checks, clean, *checks)
+    return manifest.model_copy(update={"sampler": sampler, "checks": every_check})
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        if Path(name).name != name or (folder / name).exists():
+            raise ExportError(f"{name!r} cannot be the name of a file added to the bundle.")
+        (folder / name).write_bytes(content)

@@ -1,0 +1,103 @@
+"""A tabular model's columns and scikit-learn scalers, as arithmetic inside the network."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..runtime.errors import ExportError
+from ..runtime.manifest import Tensor
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """`(value - centre) / unit` for each column, kept within `low` and `high` if they are given."""
+
+    centre: list[float]
+    unit: list[float]
+    low: list[float] | None = None
+    high: list[float] | None = None
+
+    def scale(self, x: torch.Tensor) -> torch.Tensor:
+        x = (x - _like(x, self.centre)) / _like(x, self.unit)
+        if self.low is None or self.high is None:
+            return x
+        return torch.minimum(torch.maximum(x, _like(x, self.low)), _like(x, self.high))
+
+    def unscale(self, outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        (name, y), *others = outputs.items()
+        if others or (len(self.unit) > 1 and y.shape[-1] != len(self.unit)):
+            raise ExportError(
+                f"target_scaler has {len(self.unit)} columns, so the model must return one tensor "
+                "whose last axis has that size."
+            )
+        return {name: y * _like(y, self.unit) + _like(y, self.centre)}
+
+
+def _like(tensor: torch.Tensor, values: list[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=tensor.dtype)
+
+
+def read_scaler(scaler: Any, role: str) -> Scaling | None:
+    """Measure a fitted scaler through its own `transform`, and prove that it is what we apply."""
+    if scaler is None:
+        return None
+    if not hasattr(scaler, "n_features_in_"):
+        raise ExportError(f"{role} is not a fitted scikit-learn scaler. Call its fit() first.")
+    width = scaler.n_features_in_
+    probes = np.random.default_rng(0).standard_normal((64, width)) * np.logspace(-2, 4, 64)[:, None]
+    refusal = ExportError(
+        f"{role} ({type(scaler).__name__}) does not just shift and scale each column, so it cannot "
+        "be folded into the graph. Apply it inside the model's forward, or before you call it."
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            centre, step = np.asarray(scaler.inverse_transform(np.outer([0, 1], np.ones(width))))
+            unit = step - centre
+            scaled = np.asarray(scaler.transform(centre + probes * unit))
+            restored = np.asarray(scaler.inverse_transform(probes))
+    except (AttributeError, ValueError, TypeError) as error:
+        raise refusal from error
+    if scaled.shape != probes.shape or not np.allclose((restored - centre) / unit, probes, 1e-5):
+        raise refusal
+    if np.allclose(scaled, probes, rtol=1e-5):
+        return Scaling(centre.tolist(), unit.tolist())
+    low, high = scaled.min(axis=0), scaled.max(axis=0)
+    if not np.allclose(scaled, probes.clip(low, high), rtol=1e-5):
+        raise refusal
+    return Scaling(centre.tolist(), unit.tolist(), low.tolist(), high.tolist())
+
+
+def column_names(
+    columns: Sequence[str] | None, example: Any, scaler: Any
+) -> tuple[str, ...] | None:
+    """The model's columns in order: as given, as the scaler was fitted, or as the example has them."""
+    fitted = getattr(scaler, "feature_names_in_", None)
+    framed = getattr(example, "columns", None)
+    if framed is not None and not all(isinstance(name, str) for name in framed):
+        framed = None
+    known = [tuple(map(str, names)) for names in (columns, fitted, framed) if names is not None]
+    if not known:
+        return None
+    if len(set(known[0])) < len(known[0]):
+        raise ExportError(f"The columns must have different names, but are {', '.join(known[0])}.")
+    for other in known[1:]:
+        if other != known[0]:
+            raise ExportError(
+                "columns, the scaler and the example must name the same columns in the same order, "
+                f"but one has {', '.join(known[0])} and another {', '.join(other)}."
+            )
+    return known[0]
+
+
+def require_table(inputs: Sequence[Tensor], width: int, role: str, *, flat: bool) -> None:
+    first = inputs[0]
+    fits = first.shape == ("batch", width) if flat else first.shape[-1:] == (width,)
+    if len(inputs) > 1 or not fits:
+        raise ExportError(
+            f"{role} describes one input of {width} columns, but the model takes "
+            f"{', '.join(map(str, inputs))}."
+        )

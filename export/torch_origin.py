@@ -1,0 +1,135 @@
+"""A torch module as the origin of a bundle: probe it, then capture it in each mode."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from torch.nn.modules.dropout import _DropoutNd
+
+from ..runtime.errors import ExportError, StochasticModelError, UncertaintyUnavailableError
+from ..runtime.manifest import Check, Site, Tensor
+from ..runtime.session import Arrays
+from .capture import capture
+from .comparison import Comparison
+from .draws import Draw, listing
+from .eval_mode import EvalMode
+from .graphs import is_marker
+from .guards import cross_guards, refusal
+from .network import Network
+from .origin import Given, Marked, Plain
+from .plain import make_plain
+from .policy import EVERY_READ, Policy
+from .private_copy import all_modules
+from .probe import Probe
+from .replay import replay
+from .sites import Sites, find_sites
+from .training_mode import enter_training
+from .trials import Trials
+
+
+class TorchOrigin:
+    reference = "torch"
+
+    def __init__(
+        self,
+        network: Network,
+        inputs: Sequence[Tensor],
+        limits: Mapping[str, int],
+        strip: Sequence[str],
+    ) -> None:
+        self.stripped: list[str] = []
+        self.notes: list[str] = []
+        self._inputs, self._limits = inputs, limits
+        network.model.eval()
+        self._probe = Probe(network)
+        self._eval = EvalMode(self._probe, strip)
+        # The policy under which the model, in the mode that it is in, is the plain network.
+        self._calm = Policy()
+
+    def plain(self) -> Plain:
+        probe, reference = self._probe, self._eval
+        maker = Trials(probe.network.example, self._inputs, self._limits, reference)
+        trials = maker.standard()
+        example, self._calm = trials[0], reference.policy
+        answers = [trial.expected for trial in trials]
+        comparison = Comparison(answers, lambda: probe.rounding(example.inputs, self._calm))
+        reference.require_repeatable(trials, comparison)
+
+        captured = capture(probe, reference.policy, example.inputs, self._inputs)
+        markers = filter(is_marker, captured.model.graph.all_nodes())
+        if draws := [captured.draws[node.attributes["site"].as_int()] for node in markers]:
+            raise StochasticModelError(
+                f"The model is random in eval mode on a path that the example does not take:\n"
+                f"{listing(draws)}\nDraw only under `if self.training:`."
+            )
+        make_plain(captured.model)
+        crossings, limits = cross_guards(captured.guards, maker, example, self._limits)
+        self.stripped = list(reference.stripped.values())
+        return Plain(
+            model=captured.model,
+            inputs=tuple(
+                spec.model_copy(update={"vocabulary": reference.vocabularies.get(spec.name)})
+                for spec in self._inputs
+            ),
+            limits=limits,
+            trials=[*trials, *(trial for _, trial in crossings)],
+            refusals={
+                index: partial(refusal, *crossing)
+                for index, crossing in enumerate(crossings, len(trials))
+            },
+            comparison=comparison,
+            checks=[Check(name="no draw or state reaches an output in eval mode", status="passed")],
+        )
+
+    def marked(self, plain: Plain) -> Marked | None:
+        probe, example = self._probe, plain.trials[0]
+        enter_training(probe.network.model)
+        probe.remember()
+        self._calm = replace(self._calm, pinned=EVERY_READ)
+        self._note_idle_dropout()
+        sites = find_sites(
+            probe, example, plain.comparison, self._eval.policy, self._eval.unmatched
+        )
+        self.stripped += sites.stripped
+        if not sites.draws:
+            return None
+        try:
+            captured = capture(probe, sites.policy, example.inputs, self._inputs)
+        except ExportError as error:
+            raise UncertaintyUnavailableError(f"In training mode: {error}") from error
+        markers = filter(is_marker, captured.model.graph)
+        live = [captured.draws[node.attributes["site"].as_int()] for node in markers]
+        if odd := list(set(live) ^ set(sites.draws.values())):
+            raise UncertaintyUnavailableError(
+                f"These sites are not drawn alike when run and when traced:\n{listing(odd)}\n"
+                "Export with --strip SITE to sample the other sites alone."
+            )
+        places = {name: place for place, name in sites.names.items()}
+
+        def reference(arrays: Arrays, given: Given) -> Arrays:
+            return replay(probe, sites, arrays, lambda at, shape: given(sites.names[at], shape))
+
+        neutrals = {name: sites.neutrals.get(place) for name, place in places.items()}
+        check = Check(
+            name="training mode with its sites held is the plain network",
+            status="passed" if sites.neutral_in_torch else "not run",
+            detail="" if sites.neutral_in_torch else "a site has no value to be held at",
+        )
+        described = [_describe(draw, sites) for draw in captured.draws]
+        return Marked(captured.model, described, neutrals, reference, [check])
+
+    def _note_idle_dropout(self) -> None:
+        idle = [
+            path
+            for path, module in all_modules(self._probe.network.model)
+            if isinstance(module, _DropoutNd) and module.p and not module.training
+        ]
+        if idle:
+            self.notes.append(f"train() leaves these off, so they are no sites: {', '.join(idle)}.")
+
+
+def _describe(draw: Draw, sites: Sites) -> Site:
+    assert draw.noise is not None
+    operator = "skip" if draw.place in sites.policy.skips else draw.operator
+    name = sites.names.get(draw.place, draw.place.full_name)
+    return Site(name=name, operator=operator, source=draw.place.source, noise=draw.noise)

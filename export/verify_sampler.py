@@ -1,0 +1,154 @@
+"""Hold the sampler to its reference, through the runtime that will serve it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runtime.bundle import SAMPLER
+from ..runtime.errors import DropserveError, UncertaintyUnavailableError
+from ..runtime.inputs import take_rows
+from ..runtime.manifest import BATCH, Check, Manifest, Noise, Output, Sampler, Site
+from ..runtime.model import finish
+from ..runtime.noise import Ensemble
+from ..runtime.options import Options
+from ..runtime.sampling import MonteCarlo, sampled_outputs
+from ..runtime.session import Arrays
+from ..runtime.stages import Stages, open_stages
+from .origin import Marked, Plain
+from .site_inputs import Placed
+from .trials import Trial
+
+_SAMPLES = 3
+
+
+def verify_sampler(
+    files: Mapping[str, bytes],
+    manifest: Manifest,
+    plain: Plain,
+    marked: Marked,
+    placed: Sequence[Placed],
+    reference: str,
+) -> tuple[Sampler, list[Check]]:
+    """The fastest mode in which the graph is right: the slowest is one row of one sample a run."""
+    assert manifest.sampler is not None
+    bench = _Bench(open_stages(files, manifest.inputs), manifest, plain)
+    sites = [_eventful(one.site) for one in placed]
+    example = plain.trials[0]
+    trials = [example, *(t for t in plain.trials[3:] if min(t.sizes.values()) > 1)][:3]
+    cases = [(t.inputs, bench.replay(marked, placed, sites, t)) for t in trials]
+    if manifest.batchable:
+        first = np.array([0])
+        alone = [take_rows(answer, bench.outputs, first) for answer in cases[0][1]]
+        cases.append((take_rows(example.inputs, manifest.inputs, first), alone))
+
+    modes = ["shared", "rows", "single"] if manifest.batchable else ["rows"]
+    if any(one.row_axis is None for one in placed) and manifest.batchable:
+        modes.remove("shared")
+    for mode in modes:
+        faults = (bench.mismatch(sites, mode, inputs, answers) for inputs, answers in cases)
+        if not (fault := next(filter(None, faults), None)):
+            break
+    else:
+        raise UncertaintyUnavailableError(
+            f"The sampler does not match {reference} given the same noise: {fault}."
+        )
+    same_noise = Check(name=f"{SAMPLER} matches {reference} given the same noise", status="passed")
+    neutral = _check_neutral(bench, marked, sites, mode, example)
+    return manifest.sampler.model_copy(update={"mode": mode}), [same_noise, neutral]
+
+
+def _eventful(site: Site) -> Site:
+    """A site that drops in some of a few samples, and whose width splits no run."""
+    noise = site.noise
+    if noise.law == "bernoulli":
+        rate = 0.5 if site.kind == "gate" else min(max(noise.rate, 0.1), 0.9)
+        noise = noise.model_copy(update={"rate": rate})
+    return site.model_copy(update={"noise": noise, "width": 1})
+
+
+def _check_neutral(
+    bench: "_Bench", marked: Marked, sites: Sequence[Site], mode: str, trial: Trial
+) -> Check:
+    name = f"{SAMPLER} is the plain network given neutral noise"
+    held = []
+    for site in sites:
+        if (value := marked.neutrals[site.name]) is None:
+            return Check(name=name, status="not run", detail=f"{site.name} has no neutral noise")
+        law = site.noise.law
+        noise = Noise(law=law, a=value, b=0 if law == "normal" else value, rate=0.5)
+        held.append(site.model_copy(update={"noise": noise}))
+    answer = {output.name: trial.expected[output.name] for output in bench.outputs}
+    if fault := bench.mismatch(held, mode, trial.inputs, [answer] * _SAMPLES):
+        raise UncertaintyUnavailableError(f"Given neutral noise the sampler is not plain: {fault}.")
+    return Check(name=name, status="passed")
+
+
+@dataclass(frozen=True)
+class _Bench:
+    stages: Stages
+    manifest: Manifest
+    plain: Plain
+
+    @property
+    def outputs(self) -> list[Output]:
+        return sampled_outputs(self.manifest)
+
+    def mismatch(
+        self, sites: Sequence[Site], mode: str, inputs: Arrays, answers: Sequence[Arrays]
+    ) -> str | None:
+        assert self.manifest.sampler is not None
+        sampler = self.manifest.sampler.model_copy(update={"sites": tuple(sites), "mode": mode})
+        raw = tuple(o.model_copy(update={"activation": None}) for o in self.manifest.outputs)
+        manifest = self.manifest.model_copy(update={"sampler": sampler, "outputs": raw})
+        options = Options(_SAMPLES, return_samples=True, fields=["mean"])
+        try:
+            estimates = finish(MonteCarlo(manifest, self.stages, 1).steps(inputs, options))
+        except (DropserveError, ValueError) as error:
+            return str(error)
+        comparison = self.plain.comparison.widened(answers)
+        for sample, answer in enumerate(answers):
+            actual = {name: one.arrays()["samples"][sample] for name, one in estimates.items()}
+            if fault := comparison.mismatch(actual, answer):
+                return fault
+        return None
+
+    def replay(
+        self, marked: Marked, placed: Sequence[Placed], sites: Sequence[Site], trial: Trial
+    ) -> list[Arrays]:
+        """The reference's answer for each sample. Rows go alone, so no layout is assumed."""
+        ensemble = Ensemble(sites, _SAMPLES, seed=0)
+        numbers = {site.name: k for k, site in enumerate(sites)}
+        rows = np.arange(trial.sizes[BATCH])
+        groups = rows[:, None] if self.manifest.batchable else rows[None]
+
+        def answer(sample: int, group: np.ndarray) -> Arrays:
+            def given(name: str, shape: Sequence[int]) -> np.ndarray:
+                k = numbers[name]
+                return _noise(ensemble, k, sample, placed[k].row_axis, shape, len(group))
+
+            return marked.replay(take_rows(trial.inputs, self.manifest.inputs, group), given)
+
+        answers = []
+        for sample in range(_SAMPLES):
+            parts = [answer(sample, group) for group in groups]
+            answers.append({o.name: _joined([p[o.name] for p in parts], o) for o in self.outputs})
+        return answers
+
+
+def _joined(parts: list[np.ndarray], output: Output) -> np.ndarray:
+    return np.concatenate(parts, output.batch_axis) if len(parts) > 1 else parts[0]
+
+
+def _noise(
+    ensemble: Ensemble, k: int, sample: int, axis: int | None, shape: Sequence[int], rows: int
+) -> np.ndarray:
+    """One sample's noise in the shape of torch's draw, the same for each of its rows."""
+    fixed = ensemble.sites[k].shape
+    own = [
+        size or shape[index] // (rows if index == axis else 1) for index, size in enumerate(fixed)
+    ]
+    values = ensemble.values(k, sample, own)
+    if axis is not None and values.size < np.prod(shape):
+        values = np.concatenate([values] * rows, axis)
+    return values.reshape(shape)
