@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import cache
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.onnx._internal.exporter import _core, _registration
 
 from ..runtime.errors import ExportError
 from ..runtime.manifest import BATCH, Tensor
@@ -55,14 +57,19 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
         with _quiet(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             program = torch.export.export(traced, tensors, dynamic_shapes=(axes,), strict=False)
             guards = _guards(program, specs)
-            exported = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+            exported = _core.export(program, registry=_registry(), verbose=False, optimize=True)
     except Exception as error:
         raise _explain(error, type(probe.network.model).__name__) from error
     finally:
         probe.state.restore()
-    assert exported is not None
     _name_inputs(exported.model, specs)
     return Capture(exported.model, traced.log.draws, guards)
+
+
+@cache
+def _registry() -> Any:
+    """`torch.onnx.export` builds this table anew each time, which outlasts a small model."""
+    return _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
 
 
 class _Log:
@@ -105,7 +112,7 @@ def _symbols(size: Any) -> set[Any]:
 
 def _guards(program: Any, specs: Sequence[Tensor]) -> list[Guard]:
     values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    sizes = [
+    sizes: list[tuple[Any, str]] = [
         (size.node, axis)
         for spec, value in zip(specs, values[-len(specs) :], strict=True)
         for axis, size in zip(spec.shape, value.shape, strict=True)
@@ -168,8 +175,8 @@ def _explain(error: BaseException, name: str) -> ExportError:
         )
     if "specialized" in str(error) or "specialization" in str(error):
         return ExportError(
-            f"{name} works only at the example's size of an axis that must be dynamic: it loops over "
-            f"that axis in Python, or compares its size with a number.{where}\nWork on the whole "
+            f"{name} works only at the example's size of an axis that must be dynamic: it loops "
+            f"over that axis in Python, or compares its size with a number.{where}\nWork on the whole "
             f"tensor at once, or give any axis other than {BATCH} its fixed size."
         )
     return ExportError(

@@ -8,14 +8,14 @@ from ..runtime.session import Arrays
 from .comparison import Comparison
 from .draws import Draw, listing
 from .places import Place, matching, site_names
-from .policy import Policy
+from .policy import Outcome, Policy
 from .private_copy import all_modules
 from .probe import Probe, Trace
 from .trials import Trial
 
 _MISSED = {
-    True: "eval() did not reach {module}. Register it as a child (nn.ModuleList, not a list), and "
-    "call super().train(mode) in any train() of your own",
+    True: "eval() did not reach that module. Register it as a child (nn.ModuleList, not a list), "
+    "and call super().train(mode) in any train() of your own",
     False: "Pass training=self.training there",
 }
 
@@ -41,12 +41,13 @@ class EvalMode:
         if trace.unfrozen:
             place = trace.unfrozen[0]
             raise ExportError(
-                f"{self._name} normalises with each batch's own statistics in eval mode, so a row's "
-                f"answer would depend on its batch.\n  {place.owner}   {place.source}   "
+                f"{self._name} normalises with each batch's own statistics in eval mode, so a "
+                f"row's answer would depend on its batch.\n  {place.owner}   {place.source}   "
                 f"{place.code}\n{self._missed(place)}."
             )
-        answers = dict.fromkeys(trace.run.asked, "b")
-        self.policy = replace(self.policy, answers={**self.policy.answers, **answers})  # type: ignore[dict-item]
+        # These tosses steer nothing, but a trace must be told some outcome.
+        answers: dict[Place, Outcome] = dict.fromkeys(trace.run.asked, "b")
+        self.policy = replace(self.policy, answers={**self.policy.answers, **answers})
         self.vocabularies |= trace.vocabularies
         self._changed |= dict.fromkeys(trace.changed)
         return trace.outputs
@@ -57,9 +58,9 @@ class EvalMode:
         policy = self.policy if self.policy.held else None
         if comparison.mismatch(self._probe.call(first.inputs, policy), first.expected):
             raise StochasticModelError(
-                f"{self._name} gives two answers to one input in eval mode, and no draw from torch, "
-                "NumPy or Python explains it. Look in forward for another source of randomness, a "
-                "global that it changes, or a write to its own weights."
+                f"{self._name} gives two answers to one input in eval mode, and no draw from "
+                "torch, NumPy or Python explains it. Look in forward for another source of "
+                "randomness, a global that it changes, or a write to its own weights."
             )
         if not self._changed:
             return
@@ -78,9 +79,9 @@ class EvalMode:
             self._probe.state.restore()
         if fault:
             raise ExportError(
-                f"{self._name} changes its own state in eval mode ({', '.join(self._changed)}), and "
-                f"later calls then answer differently ({fault}). A graph has no memory. Change it "
-                "only under `if self.training:`, or take it as an input and return it as an output."
+                f"{self._name} changes its own state in eval mode ({', '.join(self._changed)}), "
+                f"and later calls then answer differently ({fault}). A graph has no memory. Change "
+                "it only under `if self.training:`, or make it an input and an output."
             )
 
     def _hold(self, trace: Trace) -> None:
@@ -94,8 +95,9 @@ class EvalMode:
         refused = [d for d in trace.draws if d.place not in chosen or not _can_hold(d, trace)]
         if refused:
             raise StochasticModelError(
-                f"{self._name} is still random in eval mode, so its export would not be the network "
-                f"you validated.\n{listing(refused, names)}\n{self._fix(refused, trace, names)}"
+                f"{self._name} is still random in eval mode, so its export would not be the "
+                f"network you validated.\n{listing(refused, names)}\n"
+                + self._fix(refused, trace, names)
             )
         self.stripped |= {place: names[place] for place in names if place in chosen}
         self.policy = replace(self.policy, held=dict.fromkeys(self.stripped, "mean"))
@@ -120,7 +122,7 @@ class EvalMode:
         return dict(all_modules(self._probe.network.model))[place.module].training
 
     def _missed(self, place: Place) -> str:
-        return _MISSED[self._is_training(place)].format(module=place.owner)
+        return _MISSED[self._is_training(place)]
 
 
 def _can_hold(draw: Draw, trace: Trace) -> bool:

@@ -87,7 +87,7 @@ class OnnxOrigin:
             known = node.inputs[0].shape or [None] * len(shape)  # type: ignore[union-attr]
             axes = [int(dynamic and not isinstance(n, int) and str(n) != BATCH) for n in known]
             size = new_node("Shape", node.inputs[:1])
-            attributes = {"site": index, "dynamic": axes or [0]}
+            attributes: dict[str, Any] = {"site": index, "dynamic": axes or [0]}
             marker = ir.node(MARKER[1], size.outputs, attributes, domain=MARKER[0])
             model.graph.insert_before(node, [size, marker])
             _multiply(node, marker.outputs[0])

@@ -48,7 +48,10 @@ def new_constant(graph: ir.Graph, array: Any) -> ir.Value:
     )
     tensor = ir.tensor(np.asarray(array), name=name)
     value = ir.Value(
-        name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+        name=name,
+        type=ir.TensorType(tensor.dtype),
+        shape=ir.Shape(np.shape(array)),
+        const_value=tensor,
     )
     graph.register_initializer(value)
     return value

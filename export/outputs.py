@@ -35,7 +35,7 @@ def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning)
     tasks = _tasks(meaning, [name for name, array in answers.items() if array.dtype.kind == "f"])
     outputs = []
     for (name, array), value in zip(answers.items(), graph.outputs, strict=True):
-        output = Output(name=name, dtype=array.dtype.name, shape=_shape(name, trials))
+        output = Output(name=name, dtype=array.dtype.name, shape=_shape(name, trials, value))
         fields: dict[str, Any] = {"task": tasks.get(name)}
         if tasks.get(name) in ("classification", "multilabel"):
             values = [trial.expected[name] for trial in trials]
@@ -54,13 +54,16 @@ def ends_in(value: ir.Value | None, activation: str) -> bool:
     return bool(sources) and all(ends_in(source, activation) for source in sources)
 
 
-def _shape(name: str, trials: Sequence[Trial]) -> tuple[int | str, ...]:
+def _shape(name: str, trials: Sequence[Trial], value: ir.Value) -> tuple[int | str, ...]:
     """Each axis is a number if it never moved, or else the input axis that it followed."""
     shapes = [trial.expected[name].shape for trial in trials]
     axes: list[int | str] = []
     for index, sizes in enumerate(zip(*shapes, strict=True)):
         words = [word for word in trials[0].sizes if sizes == tuple(t.sizes[word] for t in trials)]
-        if len(set(sizes)) == 1:
+        # Under a long stride an axis can stand still on every trial, and yet not be fixed.
+        traced = value.shape[index] if value.shape and len(trials[0].sizes) > 1 else None
+        free = isinstance(traced, ir.SymbolicDim) and traced.value is not None
+        if len(set(sizes)) == 1 and not free:
             axes.append(sizes[0])
         else:
             followed = words and not (words[0] == BATCH and BATCH in axes)
@@ -95,8 +98,8 @@ def _probabilities(
         activated = within and all(np.allclose(one.sum(axis), 1, atol=1e-4) for one in values)
         if within and not activated and ends_in(value, "Sigmoid"):
             raise ExportError(
-                f"{output.name} ends in a sigmoid over {classes} classes, so they do not sum to one. "
-                "Use the task multilabel, or return the logits."
+                f"{output.name} ends in a sigmoid over {classes} classes, so they do not sum to "
+                "one. Use the task multilabel, or return the logits."
             )
     else:
         activated = within and (ends_in(value, "Sigmoid") or ends_in(value, "Softmax"))

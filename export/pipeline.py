@@ -1,8 +1,10 @@
 """The stages of an export, in order."""
 
+import gc
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,7 @@ def export_model(
     """
     meaning = Meaning(task, class_axis, labels)
     strip = [strip] if isinstance(strip, str) else list(strip)
-    with _ONE_AT_A_TIME, staged(destination) as folder, plain_torch():
+    with _ONE_AT_A_TIME, staged(destination) as folder, plain_torch(), _young_garbage_only():
         scalers = input_scaler, target_scaler
         origin = _open(model, example, as_specs(inputs), dict(limits or {}), strip, scalers)
         plain = origin.plain()
@@ -78,6 +80,17 @@ def export_model(
         extras = {"columns": names, "preprocessing": preprocessing, "stripped": (*origin.stripped,)}
         manifest = write_manifest(folder, manifest.model_copy(update=extras))
     return Report(Path(destination), manifest, difference, origin.reference, tuple(origin.notes))
+
+
+@contextmanager
+def _young_garbage_only() -> Iterator[None]:
+    """Tracing sets off full collections, each over all of torch's objects: a sixth of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000, 20, 1_000_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _open(

@@ -17,9 +17,10 @@ from torch import nn
 
 from .private_copy import PATH
 
-_EXPORT = str(Path(__file__).parent)
 _NETWORK = str(Path(__file__).with_name("network.py"))
-_LIBRARIES = (_EXPORT + "/", *(f"{Path(package.__file__).parent}/" for package in (torch, numpy)))
+_LIBRARIES = tuple(
+    f"{Path(file).parent.as_posix()}/" for file in (__file__, torch.__file__, numpy.__file__)
+)
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
 
 

@@ -39,8 +39,8 @@ def _row_shape(node: ir.Node, layout: Layout, name: str) -> tuple[list[int | Non
     axis = axes[0]
     if len(axes) > 1 or small[axis] * ROWS[1] != large[axis] * ROWS[0]:
         raise UncertaintyUnavailableError(
-            f"The draw of {name} has no part that belongs to one row. Export with --strip {name} to "
-            "sample the other sites alone."
+            f"The draw of {name} has no part that belongs to one row. Export with --strip {name} "
+            "to sample the other sites alone."
         )
     shape[axis] = None if dynamic[axis] else small[axis] // ROWS[0]
     return shape, axis

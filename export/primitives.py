@@ -1,4 +1,4 @@
-"""Torch's bare draws (`rand`, `bernoulli_`, `randn_like` and the rest), read as noise and a shape."""
+"""Torch's bare draws (`rand`, `bernoulli_` and the like), read as noise and a shape."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -93,12 +93,17 @@ def _deep_copy(model: nn.Module) -> nn.Module:
         except Exception as error:
             raise ExportError(f"The model cannot be copied for export: {error}") from error
     for _, module in all_modules(twin):
-        for holder in [vars(module), *vars(module).values()]:
+        holders: list[Any] = [vars(module), *vars(module).values()]
+        for holder in holders:
             if isinstance(holder, dict | list):
-                for key in list(holder) if isinstance(holder, dict) else range(len(holder)):
-                    if isinstance(holder[key], types.FunctionType):
-                        holder[key] = _rebind(holder[key], memo)
+                _rebind_functions(holder, memo)
     return twin
+
+
+def _rebind_functions(holder: Any, memo: dict[int, Any]) -> None:
+    for key, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
+        if isinstance(value, types.FunctionType):
+            holder[key] = _rebind(value, memo)
 
 
 def _can_copy(value: Any, memo: dict[int, Any]) -> bool:

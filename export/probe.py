@@ -65,7 +65,7 @@ class Probe:
         return self._trace(arrays, policy, moved) if moved else trace
 
     def call(self, arrays: Arrays, policy: Policy | None = None, *, restore: bool = True) -> Arrays:
-        """The outputs alone. Without a policy, nothing of ours comes between the model and torch."""
+        """The outputs alone. Without a policy, the model meets torch with nothing between."""
         tensors = self.network.tensors(arrays)
         try:
             if policy is None:
@@ -76,7 +76,7 @@ class Probe:
                 self.state.restore()
 
     def switched_reads(self, arrays: Arrays, policy: Policy) -> list[Read]:
-        """The reads of `self.training` that hear "yes", up to the point where the model may fail."""
+        """The reads of `self.training` that hear "yes", up to any point of failure."""
         with answering_reads(policy.pinned) as reads, suppress(Exception):
             self.call(arrays)
         return list(reads)

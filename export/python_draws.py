@@ -1,4 +1,4 @@
-"""See draws that torch cannot: Python's, NumPy's and the clock's. Follow them to see if they matter.
+"""See the draws that torch cannot (Python's, NumPy's, the clock's), and whether they matter.
 
 Such a value is a plain number, so it is followed through the bytecode of the frame that got it.
 It is harmless only if it ends in a variable that is never read, in a log, or nowhere.
@@ -74,7 +74,7 @@ class PythonWatch:
             sys.settrace(tracer)
 
     def follow(self, draws: set[Draw], frame: FrameType | None) -> None:
-        """A value made from `draws` is about to be returned to the innermost frame of the user's."""
+        """A value made from `draws` is about to reach the innermost frame of the user's."""
         user = next((f for f in callers(frame) if is_users(f.f_code.co_filename)), None)
         if user is None:
             self._used |= draws
@@ -111,9 +111,10 @@ class PythonWatch:
                     self._found("the clock", frame)
             elif function is print and isinstance(frame.f_trace, _Follower):
                 frame.f_trace.hot.clear()
-        elif event == "call" and frame.f_back and isinstance(frame.f_back.f_trace, _Follower):
-            if frame.f_globals.get("__name__") == "logging":
-                frame.f_back.f_trace.hot.clear()
+        elif event == "call" and frame.f_globals.get("__name__") == "logging":
+            follower = frame.f_back and frame.f_back.f_trace
+            if isinstance(follower, _Follower):
+                follower.hot.clear()
 
     def _found(self, operator: str, frame: FrameType) -> None:
         stack = list(callers(frame))

@@ -42,7 +42,7 @@ class _Known:
 
     @property
     def outcomes(self) -> tuple[float, float] | None:
-        law = self.draw and self.draw.noise
+        law = self.draw.noise if self.draw else None
         if law is None:
             return self.function(0), self.function(0)
         return (self.function(law.a), self.function(law.b)) if law.law == "bernoulli" else None
@@ -164,7 +164,7 @@ class Rewriter(TorchFunctionMode):
         return self._track(known.tensor, known.function, known.draw, known.noise)
 
     def _settle(self, known: _Known, in_place: bool) -> Tensor:
-        """After a step or a cast, remake the tensor from a toss, where it has two values at most."""
+        """After a step or a cast, remake a tensor of at most two values from a toss."""
         result, draw = known.tensor, known.draw
         if draw and draw.noise and known.outcomes is None:
             toss = as_toss(draw.noise, known.function)

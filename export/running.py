@@ -88,7 +88,7 @@ def _gated(output: Any, kept: Tensor, otherwise: Tensor | None) -> Any:
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """No gradients, compilers or fused paths that would hide operators; the caller's seed is kept."""
+    """No gradients, and no compiler or fused path to hide operators. The caller's seed is kept."""
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:

@@ -110,8 +110,8 @@ class _Builder:
             num_outputs=len(node.outputs),
         )
         for inner in (inner for graph in subgraphs(twin) for inner in graph.all_nodes()):
-            for index, value in enumerate(inner.inputs):
-                inner.replace_input_with(index, taken.get(value, value) if value else None)
+            for index, used in enumerate(inner.inputs):
+                inner.replace_input_with(index, taken.get(used, used) if used else None)
             for value in inner.outputs:
                 value.shape = None
         self._graph.append(twin)

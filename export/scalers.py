@@ -74,7 +74,7 @@ def read_scaler(scaler: Any, role: str) -> Scaling | None:
 def column_names(
     columns: Sequence[str] | None, example: Any, scaler: Any
 ) -> tuple[str, ...] | None:
-    """The model's columns in order: as given, as the scaler was fitted, or as the example has them."""
+    """The model's columns in order, from any of the three that names them."""
     fitted = getattr(scaler, "feature_names_in_", None)
     framed = getattr(example, "columns", None)
     if framed is not None and not all(isinstance(name, str) for name in framed):

@@ -54,7 +54,7 @@ class SiteInputs:
     def noise(
         self, k: int, placed: Placed, own: int, level: int, shape: ir.Value | None
     ) -> ir.Value:
-        """Site `k`'s draw at a level at or after its `own`. A dynamic site needs its `shape` there."""
+        """Site `k`'s draw at its `own` level or a later one. A dynamic site needs its `shape`."""
         site, axis = placed.site, placed.row_axis
         if is_dense(site):
             values = self._input(feed_name(k, "value"), "FLOAT", (f"paths{own}", *site.shape))

@@ -114,11 +114,21 @@ class _Search:
     def pin_all_but_the_draws(self, stripped: set[Place]) -> None:
         wanted = {place: d for place, d in self.trace.sites.items() if place not in stripped}
         tried: set[Read] = set()
-        while read := next((read for read in self.trace.run.reads if read not in tried), None):
-            tried.add(read)
-            trace = self._try(self._pinning(read))
+
+        def pin(*reads: Read) -> bool:
+            trace = self._try(self._pinning(*reads))
             if trace and wanted.items() <= trace.sites.items() and not self._stuck(trace):
-                self.policy, self.trace = self._pinning(read), trace
+                self.policy, self.trace = self._pinning(*reads), trace
+                return True
+            return False
+
+        while waiting := [read for read in self.trace.run.reads if read not in tried]:
+            # A file's reads, such as those of a normalisation layer, mostly go together.
+            group = [read for read in waiting if read[0] == waiting[0][0]]
+            tried.update(group)
+            if not pin(*group) and len(group) > 1:
+                for read in group:
+                    pin(read)
 
     def finish(self, stripped: set[Place], names: dict[Place, str]) -> Sites:
         sites = self.trace.sites

@@ -58,7 +58,7 @@ class Snapshot:
         for _, holder, saved in self._holders:
             before = dict(_items(saved))
             for key, value in list(_items(holder)):
-                old = before.get(key)
+                old: Any = before.get(key)
                 if type(value) is type(old) and type(value) in (int, float) and value != old:
                     holder[key] = value + (value - old) * _MANY_CALLS
 

@@ -1,4 +1,4 @@
-"""Inputs like the example's, with other values and sizes, on which a graph must match its source."""
+"""Inputs like the example's, with other values and sizes, on which a graph is verified."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class Trials:
         """The example's own rows; new values at each batch size; each dynamic axis at new sizes."""
         trials = [self._required(self.sizes, own=True)]
         trials += [self._required(self.sizes | {BATCH: rows}) for rows in BATCHES[1:]]
-        for axis in self.sizes.keys() - {BATCH}:
+        for axis in sorted(self.sizes.keys() - {BATCH}):
             trials.append(self._second_size(axis))
             if self.sizes[axis] > 1 and (single := self.attempt({axis: 1})):
                 trials.append(single)
@@ -85,7 +85,7 @@ class Trials:
             return np.asarray(changed, array.dtype)
         if spec.batch_axis is None or array.ndim < 2:
             return array
-        if spec.shape[-1] == BATCH or isinstance(spec.shape[-1], int) and np.ptp(known + 0) > 1:
+        if spec.shape[-1] == BATCH or (isinstance(spec.shape[-1], int) and np.ptp(known + 0) > 1):
             # Columns may be categories with ranges of their own, so values only move down.
             lowered = array - self._random.integers(2, size=array.shape) * (array > 1)
             return lowered.astype(array.dtype)
@@ -121,9 +121,9 @@ class Trials:
         except Exception as error:
             raise ExportError(
                 f"The model fails on the example at a batch of {sizes[BATCH]}: "
-                f"{type(error).__name__}: {error}\nIt must take any number of rows. Its inputs were "
-                f"read as {', '.join(map(str, self._specs))}; --input (inputs= in Python) corrects "
-                "that."
+                f"{type(error).__name__}: {error}\nIt must take any number of rows. Its inputs "
+                f"were read as {', '.join(map(str, self._specs))}; --input (inputs= in Python) "
+                "corrects that."
             ) from error
 
     def _second_size(self, axis: str) -> Trial:
@@ -137,8 +137,10 @@ class Trials:
 
 
 def _other_sizes(size: int) -> Iterator[int]:
-    # An odd step first, as it finds the most; then sizes that patches and strides divide.
-    sizes = [size + 3, size + 16, size + 32, size - 3, size // 2, size * 2, size - 1]
+    # Far enough that strided layers change size too. Odd first; then sizes that patches divide.
+    half = size // 2
+    sizes = [(size + half + 2) | 1, size + 32 * max(1, half // 32), half | 1, size + 16, half]
+    sizes += [size * 2, size + 1, size - 1]
     return (other for other in dict.fromkeys(sizes) if other > 1)
 
 

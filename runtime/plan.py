@@ -64,8 +64,8 @@ def plan(ensemble: Ensemble, span: range, budget: int) -> list[Chunk]:
     ends = np.append(leaves[1:], len(span))
     forks = forks[:, leaves]
     splits = len(forks)
-    widths = [site.width for site in sites]
-    widths = np.array([*widths[: splits - 1], max(widths[splits - 1 :])])
+    own = [site.width for site in sites]
+    widths = np.array([*own[: splits - 1], max(own[splits - 1 :])])
     values, tables, keys = _draw(ensemble, span)
 
     chunks = []

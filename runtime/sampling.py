@@ -39,6 +39,11 @@ def row_size(arrays: Mapping[str, np.ndarray], manifest: Manifest) -> int:
     return sum(arrays[name].size for name in batched) // count_rows(arrays, manifest.inputs)
 
 
+def _plan_bytes(chunks: list[Chunk]) -> int:
+    # An array's own header outweighs a gate's few values.
+    return sum(chunk.nbytes + 200 * len(chunk.feeds) for chunk in chunks)
+
+
 class MonteCarlo:
     """The sampler of one bundle. Safe to share between threads."""
 
@@ -50,7 +55,7 @@ class MonteCarlo:
         self._graph_names = [names[output] for output in self._outputs]
 
         @cached(
-            LRUCache(PLAN_CACHE_BYTES, lambda chunks: sum(c.nbytes + 20_000 for c in chunks)),
+            LRUCache(PLAN_CACHE_BYTES, _plan_bytes),
             key=lambda e, span, budget: (e.samples, e.seed, e.part, span, budget),
             lock=threading.Lock(),
         )

@@ -1,0 +1,88 @@
+"""The user's rows, cut into batches for calibration and others on which to judge the result."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..runtime.coverage import varies
+from ..runtime.inputs import count_rows, take_rows
+from ..runtime.manifest import Manifest, Site, Tensor
+from ..runtime.noise import Ensemble
+from ..runtime.options import MAX_SAMPLES
+from ..runtime.plan import plan, spans
+from ..runtime.sampling import row_size
+from ..runtime.session import Arrays
+
+# More rows than this move neither the ranges nor the verdict.
+MOST_ROWS = 1024
+# A quarter of the rows is held out, once there are this many.
+ENOUGH_TO_HOLD_OUT = 8
+# In elements: a batch's inputs, and a calibration run's widest activation for each of its rows.
+_BATCH_SIZE = 1 << 11
+_RUN_WIDTH = 1 << 22
+_BATCH_ROWS = 16
+_SAMPLES_PER_BATCH = 4
+
+
+@dataclass(frozen=True)
+class Examples:
+    calibration: list[Arrays]
+    # The calibration batches again, where there are too few rows to hold any out.
+    judged: list[Arrays]
+
+    @property
+    def held_out(self) -> bool:
+        return self.judged is not self.calibration
+
+
+def distinct_rows(example: Arrays, specs: Sequence[Tensor]) -> np.ndarray:
+    """In a fixed random order, since files are often sorted by class. A copy is no new evidence."""
+    found: dict[bytes, int] = {}
+    for row in np.random.default_rng(0).permutation(count_rows(example, specs)):
+        arrays = take_rows(example, specs, slice(row, row + 1)).values()
+        found.setdefault(hashlib.sha256(b"".join(a.tobytes() for a in arrays)).digest(), row)
+        if len(found) == MOST_ROWS:
+            break
+    return np.array(list(found.values()))
+
+
+def split_examples(example: Arrays, manifest: Manifest) -> Examples:
+    rows = distinct_rows(example, manifest.inputs)
+    size = int(np.clip(_BATCH_SIZE // row_size(example, manifest), 2, _BATCH_ROWS))
+
+    def batches(chosen: np.ndarray) -> list[Arrays]:
+        parts = np.array_split(chosen, max(1, len(chosen) // size))
+        return [take_rows(example, manifest.inputs, part) for part in parts]
+
+    if len(rows) < ENOUGH_TO_HOLD_OUT:
+        every = batches(rows)
+        return Examples(every, every)
+    held = len(rows) // 4
+    return Examples(batches(rows[held:]), batches(rows[:held]))
+
+
+def varied_ensemble(sites: Sequence[Site], samples: int, seed: int) -> Ensemble:
+    """An ensemble of at least that size in which something drops."""
+    while not varies(ensemble := Ensemble(sites, samples, seed)) and samples < MAX_SAMPLES:
+        samples *= 2
+    return ensemble
+
+
+def noisy_feeds(batches: Sequence[Arrays], manifest: Manifest) -> Iterator[Arrays]:
+    """The sampler's inputs under its real noise, with other sub-networks for each batch."""
+    sampler = manifest.sampler
+    assert sampler is not None
+    # At least 128 sub-networks in all, however few the batches.
+    samples = max(_SAMPLES_PER_BATCH, -(-128 // len(batches)))
+    # Seed 0 is the one that agreement is measured with.
+    for seed, batch in enumerate(batches, 1):
+        ensemble = varied_ensemble(sampler.sites, samples, seed)
+        parts = [batch]
+        if sampler.mode == "single":
+            rows = range(count_rows(batch, manifest.inputs))
+            parts = [take_rows(batch, manifest.inputs, slice(row, row + 1)) for row in rows]
+        for span in spans(ensemble):
+            for chunk in plan(ensemble, span, _RUN_WIDTH if sampler.mode == "shared" else 0):
+                yield from (part | chunk.feeds for part in parts)
