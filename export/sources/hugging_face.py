@@ -184,6 +184,13 @@ def _with_task(source: Source, model: Any, request: Request) -> Source:
 
 
 def _with_inputs(source: Source, model: Any, name: str, request: Request) -> Source:
+    described = request.inputs or request.example
+    if model.config.is_encoder_decoder and model.can_generate() and not described:
+        raise ExportError(
+            f"{request.source} generates step by step, and a bundle holds one forward pass. To "
+            f"export that pass, give an --input for {model.main_input_name} and --input "
+            "'decoder_input_ids:int64[batch,steps]'."
+        )
     if model.main_input_name == "input_ids":
         return with_tokenizer(source, request.tokenizer or name, chosen=bool(request.tokenizer))
     if request.tokenizer:

@@ -12,15 +12,17 @@ from torch import nn
 
 from ...runtime.errors import ExportError
 from ...runtime.manifest import Tensor
-from ..specs import example_for, parse_spec
+from ..specs import as_specs, example_for
 from .files import read_labels, read_tensors
 from .request import Request, Source
 from .vision import without_preprocessing
 
 
 def with_interface(source: Source, request: Request) -> Source:
+    specs = tuple(as_specs(request.inputs))
+    if len(specs) == len(source.inputs) == 1:
+        source = _renamed(source, specs[0].name)
     declared = source.inputs
-    specs = tuple(map(parse_spec, request.inputs))
     if request.example:
         example = _read_example(request.example, request, source, specs or declared)
         if not specs and isinstance(example, dict):
@@ -44,6 +46,19 @@ def with_interface(source: Source, request: Request) -> Source:
     return replace(source, task=task, labels=labels, class_axis=class_axis)
 
 
+def _renamed(source: Source, name: str) -> Source:
+    """The source with another name for its only input."""
+    (spec,), record = source.inputs, source.preprocessing
+    if record and record.kind == "text":
+        return source
+    return replace(
+        source,
+        example={name: source.example[spec.name]},
+        inputs=(spec.model_copy(update={"name": name}),),
+        preprocessing=record and record.model_copy(update={"input": name}),
+    )
+
+
 def _read_example(path: Path, request: Request, source: Source, specs: tuple[Tensor, ...]) -> Any:
     saved = read_tensors(path, trust_pickle=request.trust_pickle)
     if isinstance(saved, np.ndarray | torch.Tensor):
@@ -55,33 +70,16 @@ def _read_example(path: Path, request: Request, source: Source, specs: tuple[Ten
         raise ExportError(
             f"{path} must hold an array, a tuple of arrays or a dict of them by name."
         )
-    if not isinstance(saved, Mapping) and source.inputs and len(saved) <= len(specs):
-        saved = {spec.name: value for spec, value in zip(specs, saved, strict=False)}
-
-    # NumPy's default is float64, and nearly no model's is.
-    model = source.model
-    double = isinstance(model, nn.Module) and any(
-        weight.dtype == torch.float64 for weight in model.parameters()
-    )
-    double = double or any(spec.dtype == "float64" for spec in specs)
-
-    def as_tensor(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            if value.dtype.kind not in "biuf":
-                raise ExportError(f"{path} holds an array of {value.dtype}, not of numbers.")
-            value = torch.tensor(value.astype(value.dtype.newbyteorder("=")))
-        narrow = isinstance(value, torch.Tensor) and value.dtype == torch.float64 and not double
-        return value.float() if narrow else value
-
     if isinstance(saved, Mapping):
-        return {name: as_tensor(value) for name, value in saved.items()}
-    return tuple(map(as_tensor, saved))
+        return dict(saved)
+    if source.inputs and len(saved) <= len(specs):
+        return {spec.name: value for spec, value in zip(specs, saved, strict=False)}
+    return tuple(saved)
 
 
 def _fits(spec: Tensor, value: Any) -> bool:
     return (
-        isinstance(value, torch.Tensor)
-        and value.dtype == getattr(torch, spec.dtype)
+        isinstance(value, np.ndarray | torch.Tensor)
         and value.ndim == len(spec.shape)
         and all(isinstance(a, str) or a == b for a, b in zip(spec.shape, value.shape, strict=True))
     )

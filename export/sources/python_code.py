@@ -54,7 +54,7 @@ def load(request: Request) -> Source:
         model,
         rate_hint="A state dict holds no rates. If the model was trained with dropout or "
         "stochastic depth, pass its rates to the constructor with --arg KEY=VALUE.",
-        notes=tuple(notes or [f"Weights: those that {name} comes with."]),
+        notes=tuple(notes or [f"Weights: as {request.source} makes or loads them."]),
     )
 
 

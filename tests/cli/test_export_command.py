@@ -3,14 +3,13 @@
 import subprocess
 import sys
 
+import dropserve
 import numpy as np
 import pytest
 import timm
 import torch
-from sourcing import encoded, letter_tokenizer, picture, save_bert
-
-import dropserve
 from dropserve.cli.main import main
+from sourcing import encoded, letter_tokenizer, picture, save_bert
 
 LAYERS = """\
 from torch import nn

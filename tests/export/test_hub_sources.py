@@ -62,10 +62,10 @@ def test_images_are_prepared_as_timm_does(tmp_path, crop_mode, size):
     assert_prepares_like(source, timm.data.create_transform(**options))
 
 
-def test_another_image_size_keeps_timms_preprocessing():
-    source = load("timm:test_resnet", random_weights=True, inputs=("x:float32[batch,3,40,48]",))
-    assert source.example["x"].shape[1:] == (3, 40, 48)
-    assert preprocessor_of(source)(picture(90, 70))["x"].shape == (1, 3, 40, 48)
+def test_another_name_and_size_keep_timms_preprocessing():
+    source = load("timm:test_resnet", random_weights=True, inputs=("image:float32[1,3,40,48]",))
+    assert source.example["image"].shape[1:] == (3, 40, 48)
+    assert preprocessor_of(source)(picture(90, 70))["image"].shape == (1, 3, 40, 48)
 
 
 def test_a_timm_model_of_fixed_size_is_built_at_the_size_it_was_trained_at(tmp_path):
@@ -211,6 +211,15 @@ def test_a_tokenizer_of_another_model_is_refused(tmp_path):
         load(f"hf:{tmp_path / 'model'}", tokenizer=str(tmp_path / "words"))
 
 
+def test_a_real_example_keeps_the_sources_dynamic_axes_and_tokenizer(tmp_path):
+    save_bert(tmp_path)
+    np.savez(tmp_path / "real.npz", **letter_tokenizer()(["ab", "cd", "ef"], return_tensors="np"))
+    source = load(f"hf:{tmp_path}", example=tmp_path / "real.npz")
+    assert source.example["input_ids"].shape == (3, 4)
+    assert {spec.shape for spec in source.inputs} == {("batch", "sequence")}
+    assert (source.limits, source.preprocessing.max_tokens) == ({"sequence": 48}, 48)
+
+
 def test_a_fixed_length_becomes_the_limit_on_text(tmp_path):
     save_bert(tmp_path)
     names = ("input_ids", "attention_mask", "token_type_ids")
@@ -231,6 +240,13 @@ def test_a_new_head_or_an_unknown_setting_is_refused(tmp_path, head, arguments, 
     save_bert(tmp_path, head)
     with pytest.raises(ExportError, match=message):
         load(f"hf:{tmp_path}", arguments=arguments)
+
+
+def test_a_model_that_generates_asks_for_its_decoders_input(tmp_path):
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_ff=8, d_kv=4, num_layers=1)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    with pytest.raises(ExportError, match="--input 'decoder_input_ids"):
+        load(f"hf:{tmp_path}")
 
 
 def test_a_state_dict_loads_into_a_transformers_configuration(tmp_path):

@@ -150,9 +150,9 @@ def test_an_example_is_read_from_each_format(code, tmp_path):
     torch.save((tensor, torch.arange(2)), tmp_path / "x.pt")
     safetensors.torch.save_file({"x": tensor}, tmp_path / "x.safetensors")
     expected = {
-        "x.npy": (tensor,),
-        "ordered.npz": (tensor, torch.arange(2)),
-        "named.npz": {"x": tensor, "y": torch.arange(2)},
+        "x.npy": (x,),
+        "ordered.npz": (x, ids),
+        "named.npz": {"x": x, "y": ids},
         "x.pt": (tensor, torch.arange(2)),
         "x.safetensors": {"x": tensor},
     }
