@@ -5,7 +5,7 @@ import json
 import os
 import shlex
 import shutil
-import sys
+import sysconfig
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 SHADES = " .:-=+*#%@"
 COLUMN = 24
+NOISE = 0.5
+SCORES = ("entropy", "mutual_information")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +33,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    import numpy as np
+    import torch
+
     from ..export import export_model
     from ..models import train_digits
     from ..service.local import local_server
 
+    # Layers this small gain nothing from threads, and on a busy machine lose tenfold.
+    torch.set_num_threads(1)
     print("Training a stochastic-depth ResNet with dropout on digits...", flush=True)
     began = time.perf_counter()
     network, held_out = train_digits()
@@ -42,60 +49,62 @@ def run(args: argparse.Namespace) -> None:
     print(export_model(network, held_out.images[:2], args.output, task="classification"))
 
     print("\nServing...", flush=True)
-    digits = _clean_and_corrupted(held_out.images[0])
+    noise = np.random.default_rng(0).normal(0, NOISE, held_out.images.shape)
+    images = np.stack([held_out.images, (held_out.images + noise).clip(0, 1).round(2)])
     environment = {name: value for name, value in os.environ.items() if name != API_KEY_VARIABLE}
     with local_server(args.output, env=environment) as server:
-        every = _post(f"{server.url}/predict", held_out.images, top=1)
-        plain = _post(f"{server.url}/predict", digits, top=1)
-        sampled = _post(f"{server.url}/uncertainty", digits, top=1, samples=32)
-    right = sum(i == label for (i,), label in zip(every["index"], held_out.labels, strict=True))
-    print(f"/predict got {right} of {len(held_out.labels)} unseen digits right.\n")
-    print(_side_by_side(digits, plain, sampled))
+        plain = [_post(f"{server.url}/predict", some) for some in images]
+        sampled = [_post(f"{server.url}/uncertainty", some) for some in images]
 
-    request = Path(os.path.abspath(args.output) + "-request.json")
-    request.write_text(json.dumps({"inputs": digits.tolist(), "top": 3}) + "\n")
-    command = "dropserve" if shutil.which("dropserve") else _shown(sys.executable, "dropserve")
-    print(f"\nThe server has stopped. To carry on:\n  {command} serve {_shown(args.output)}")
-    for route in ("predict", "uncertainty"):
-        print(f"  curl http://127.0.0.1:3000/{route} -d @{_shown(request)}")
+    rises = np.subtract(sampled[1]["entropy"], sampled[0]["entropy"])
+    typical = int(np.argsort(rises)[len(rises) // 2])
+    accuracies = [np.mean(np.ravel(top["index"]) == held_out.labels) for top in plain]
+    rows = [
+        [],
+        [f"{len(rises)} unseen digits", "clean", "corrupted"],
+        ["  accuracy", *(f"{accuracy:.1%}" for accuracy in accuracies)],
+        *([f"  {name}", *(f"{np.mean(top[name]):.3f}" for top in sampled)] for name in SCORES),
+        [],
+        [f"A typical one: a {held_out.labels[typical]}"],
+        *(["", *map(_draw, lines)] for lines in images[:, typical, 0].swapaxes(0, 1)),
+        ["/predict", *(_verdict(top, typical) for top in plain)],
+        ["/uncertainty", *(_verdict(top, typical) for top in sampled)],
+        *([f"  {name}", *(f"{top[name][typical]:.3f}" for top in sampled)] for name in SCORES),
+    ]
+    for row in rows:
+        print("".join(cell.ljust(COLUMN) for cell in row).rstrip())
+    _say_how_to_carry_on(args.output, images[:, typical])
 
 
-def _clean_and_corrupted(image: "np.ndarray") -> "np.ndarray":
-    import numpy as np
-
-    random = np.random.default_rng(0)
-    corrupted = np.where(random.random(image.shape) < 0.6, random.random(image.shape), image)
-    return np.stack([image, corrupted.round(2)])
-
-
-def _post(url: str, images: "np.ndarray", **options: int) -> dict[str, Any]:
+def _post(url: str, images: "np.ndarray") -> dict[str, Any]:
     import httpx
 
     # A proxy named in the environment cannot reach this machine's loopback.
-    body = {"inputs": images.tolist(), **options}
+    body = {"inputs": images.tolist(), "top": 1}
     reply = httpx.post(url, json=body, timeout=60, trust_env=False)
     return reply.raise_for_status().json()["outputs"]["output"]
 
 
-def _side_by_side(digits: "np.ndarray", plain: dict[str, Any], sampled: dict[str, Any]) -> str:
-    def verdicts(top: dict[str, Any]) -> list[str]:
-        pairs = zip(top["label"], top["probability"], strict=True)
-        return [f"{label}, p = {probability:.3f}" for (label,), (probability,) in pairs]
-
-    def draw(line: "np.ndarray") -> str:
-        return "".join(2 * SHADES[round(pixel * (len(SHADES) - 1))] for pixel in line)
-
-    rows = [["", "clean", "corrupted"]]
-    rows += [["", *map(draw, lines)] for lines in digits[:, 0].swapaxes(0, 1)]
-    rows += [["/predict", *verdicts(plain)], ["/uncertainty", *verdicts(sampled)]]
-    for field in ("entropy", "mutual_information"):
-        rows.append([f"  {field}", *(f"{value:.3f}" for value in sampled[field])])
-    return "\n".join("".join(cell.ljust(COLUMN) for cell in row).rstrip() for row in rows)
+def _draw(line: "np.ndarray") -> str:
+    return "".join(2 * SHADES[round(pixel * (len(SHADES) - 1))] for pixel in line)
 
 
-def _shown(path: str | Path, sibling: str | None = None) -> str:
+def _verdict(top: dict[str, Any], row: int) -> str:
+    return f"{top['label'][row][0]}, p = {top['probability'][row][0]:.3f}"
+
+
+def _say_how_to_carry_on(bundle: Path, digits: "np.ndarray") -> None:
+    request = Path(os.path.abspath(bundle) + "-request.json")
+    request.write_text(json.dumps({"inputs": digits.tolist(), "top": 3}) + "\n")
+    installed = Path(sysconfig.get_path("scripts"), "dropserve")
+    command = "dropserve" if shutil.which("dropserve") == str(installed) else _shown(installed)
+    print(f"\nThe server has stopped. To carry on:\n  {command} serve {_shown(bundle)}")
+    for route in ("predict", "uncertainty"):
+        print(f"  curl http://127.0.0.1:3000/{route} -d @{_shown(request)}")
+
+
+def _shown(path: Path) -> str:
     """As short as it can be written, and safe to paste into a shell."""
     whole = Path(os.path.abspath(path))
-    whole = whole.with_name(sibling) if sibling else whole
     inside = whole.is_relative_to(Path.cwd())
     return shlex.quote(str(whole.relative_to(Path.cwd()) if inside else whole))

@@ -36,8 +36,6 @@ class Call:
     top: int | None
     truncate: bool
     encode: Callable[["Call", Answer], Reply]
-    # A time limit that the caller asked for.
-    seconds: float | None = None
 
     @property
     def raw(self) -> bool:

@@ -1,7 +1,7 @@
 """One HTTP request for inference: its body, its share of the worker's memory, and its caller."""
 
 import asyncio
-from dataclasses import dataclass
+from time import perf_counter
 
 from starlette.types import Receive, Scope
 
@@ -11,16 +11,28 @@ from .errors import Refusal, overloaded
 from .settings import MIB, Limits
 
 JSON_LENGTH = b"inference-header-content-length"
-# Watching for a caller's departure costs a task, which a quick request need not pay for.
-WATCH_AFTER_SECONDS = 0.05
+SWEEP_SECONDS = 0.02
 
 
-@dataclass(slots=True)
 class Load:
-    """What a worker holds, over all of its requests."""
+    """What a worker holds. One timer looks after it all, so that a quick request needs none."""
 
-    requests: int = 0
-    held_bytes: int = 0
+    def __init__(self) -> None:
+        self.exchanges: set[Exchange] = set()
+        self.held_bytes = 0
+        self._sweeper: asyncio.Task[None] | None = None
+
+    def add(self, exchange: "Exchange") -> None:
+        self.exchanges.add(exchange)
+        if self._sweeper is None or self._sweeper.done():
+            self._sweeper = asyncio.create_task(self._sweep())
+
+    async def _sweep(self) -> None:
+        while self.exchanges:
+            await asyncio.sleep(SWEEP_SECONDS)
+            now = perf_counter()
+            for exchange in self.exchanges:
+                exchange.look_after(now)
 
 
 class Exchange:
@@ -30,17 +42,32 @@ class Exchange:
         self.content_type = self.headers.get(b"content-type", b"")
         # The served model's name, once it is known.
         self.model = ""
-        self.gone = self.closed = False
+        self.began, self.seconds = perf_counter(), limits.seconds
+        # Expires when time is up or the caller has gone.
+        self.deadline = asyncio.Timeout(None)
+        self.arrived = self.gone = self.closed = False
         self._receive, self._load, self._held = receive, load, 0
-        self._watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
-        load.requests += 1
+        self._watch: asyncio.Task[None] | None = None
+        load.add(self)
 
     def close(self) -> None:
         self.closed = True
-        self._load.requests -= 1
+        self._load.exchanges.remove(self)
         self._load.held_bytes -= self._held
         if self._watch:
             self._watch.cancel()
+
+    def look_after(self, now: float) -> None:
+        age = now - self.began
+        if self.gone or age > self.seconds:
+            if not self.deadline.expired():
+                self.deadline.reschedule(0)
+        elif self.arrived and self._watch is None and age > SWEEP_SECONDS:
+            self._watch = asyncio.create_task(self._await_departure())
+
+    async def _await_departure(self) -> None:
+        await self._receive()
+        self.gone = True
 
     def admit(self) -> None:
         """Refuse what the headers alone condemn."""
@@ -48,7 +75,7 @@ class Exchange:
             raise Refusal(415, "This service never unpickles. Send JSON, a form or binary tensors.")
         if int(self.headers.get(b"content-length", 0)) > self.limits.body_mib * MIB:
             raise body_too_large(self.limits)
-        if self._load.requests > self.limits.queue:
+        if len(self._load.exchanges) > self.limits.queue:
             raise overloaded(f"it holds {self.limits.queue:,} requests")
 
     def hold(self, size: int) -> None:
@@ -72,6 +99,7 @@ class Exchange:
                 raise body_too_large(self.limits)
             self.hold(size)
             if not message.get("more_body"):
+                self.arrived = True
                 return b"".join(chunks)
 
     def json_length(self, body: bytes) -> int:
@@ -81,15 +109,3 @@ class Exchange:
         if not (text.isdigit() and len(text) < 20 and int(text) <= len(body)):
             raise InputError("Inference-Header-Content-Length must be a length within the body.")
         return int(text)
-
-    def expire_on_departure(self, deadline: asyncio.Timeout) -> None:
-        async def watch() -> None:
-            await self._receive()
-            self.gone = True
-            if not deadline.expired():
-                deadline.reschedule(0)
-
-        def begin() -> None:
-            self._watch = asyncio.create_task(watch())
-
-        self._watch = asyncio.get_running_loop().call_later(WATCH_AFTER_SECONDS, begin)

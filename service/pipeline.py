@@ -42,7 +42,6 @@ class Pipeline:
         self._encoders = ThreadPoolExecutor(CODEC_THREADS, "encode")
 
     async def answer(self, route: str, decode: Decode, scope: Scope, receive: Receive) -> Reply:
-        began = perf_counter()
         exchange = Exchange(scope, receive, self._limits, self._load)
         try:
             reply = await self._answer(decode, exchange)
@@ -52,7 +51,7 @@ class Pipeline:
             error.__traceback__ = None
         finally:
             exchange.close()
-        metrics.count_request(exchange.model, route, reply.status, perf_counter() - began)
+        metrics.count_request(exchange.model, route, reply.status, perf_counter() - exchange.began)
         return reply
 
     async def until_loaded(self) -> None:
@@ -64,34 +63,22 @@ class Pipeline:
 
     async def _answer(self, decode: Decode, exchange: Exchange) -> Reply:
         exchange.admit()
-        seconds, arrived, job = self._limits.seconds, False, None
+        job = None
         try:
-            async with asyncio.timeout(seconds) as deadline:
+            async with exchange.deadline:
                 body = await exchange.read()
-                arrived = True
-                exchange.expire_on_departure(deadline)
                 if not self.catalog.ready:
                     await self.until_loaded()
                 call, arrays = await self._decode(decode, exchange, body)
                 del body
-                if call.seconds and call.seconds < seconds and not exchange.gone:
-                    deadline.reschedule((deadline.when() or 0) - seconds + call.seconds)
-                    seconds = call.seconds
-                exchange.hold(sum(array.nbytes for array in arrays.values()))
+                exchange.hold(sum([array.nbytes for array in arrays.values()]))
                 job, values = call.served.submit(arrays, call.options)
                 answer = await job.answer
                 if values <= INLINE_REPLY_VALUES:
                     return call.encode(call, answer)
                 return await _in_thread(self._encoders, call.encode, call, answer)
         except TimeoutError:
-            if exchange.gone:
-                raise Refusal(CALLER_GONE, "The caller has gone.") from None
-            if not arrived:
-                raise Refusal(408, f"The body did not arrive within {seconds:g} s.") from None
-            if job is None or not job.started:
-                raise overloaded(f"the request's turn did not come within {seconds:g} s") from None
-            advice = "Ask for fewer rows or samples"
-            raise Refusal(504, f"The request took more than {seconds:g} s. {advice}.") from None
+            raise _expired(exchange, started=job is not None and job.started) from None
 
     async def _decode(self, decode: Decode, exchange: Exchange, body: bytes) -> tuple[Call, Arrays]:
         encoding = exchange.headers.get(b"content-encoding")
@@ -110,6 +97,17 @@ class Pipeline:
             return await _in_thread(self._decoders, prepare, None)
         call = decode(exchange, body)
         return await _in_thread(self._decoders, prepare, call) if call.raw else prepare(call)
+
+
+def _expired(exchange: Exchange, *, started: bool) -> Refusal:
+    limit = f"{exchange.seconds:g} s"
+    if exchange.gone:
+        return Refusal(CALLER_GONE, "The caller has gone.")
+    if not exchange.arrived:
+        return Refusal(408, f"The body did not arrive within {limit}.")
+    if not started:
+        return overloaded(f"the request's turn did not come within {limit}")
+    return Refusal(504, f"The request took more than {limit}. Ask for fewer rows or samples.")
 
 
 async def _in_thread(pool: ThreadPoolExecutor, work: Callable[..., Result], *args: Any) -> Result:

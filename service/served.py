@@ -28,6 +28,7 @@ class Served:
         self.trial = trial = warm(model, uncertainty=settings.uncertainty)
         self._settings = settings
 
+        self._batched = [name for name, spec in self.inputs.items() if spec.batch_axis is not None]
         self._trial_size = size = row_size(trial.inputs, self.manifest)
         self._fixed_values = self._growing_values = 0
         for output in self.manifest.outputs if trial.outputs else ():
@@ -58,15 +59,15 @@ class Served:
         rows = count_rows(arrays, self.manifest.inputs)
         if rows > limits.rows:
             raise too_large(f"The request has {rows:,} rows", limits.rows, "rows")
-        size = row_size(arrays, self.manifest)
-        values = rows * (self._fixed_values + self._growing_values * size // self._trial_size)
+        size = sum([arrays[name].size for name in self._batched])
+        values = rows * self._fixed_values + self._growing_values * size // self._trial_size
         if options:
             values *= len(options.fields or MOMENTS) + options.return_samples * options.samples
         if values > limits.reply_values:
             found = f"The reply would hold about {values:,} numbers"
             raise too_large(found, limits.reply_values, "reply-values")
         key = batches.merge_key(arrays, options, self.manifest)
-        job = Job(arrays, options, key, rows, rows * size * (options.samples if options else 1))
+        job = Job(arrays, options, key, rows, size * (options.samples if options else 1))
         (self._sampled if options else self._plain).submit(job)
         return job, values
 

@@ -92,7 +92,7 @@ def decode(
     if (microseconds := given.get("timeout")) is not None:
         if type(microseconds) is not int or not 0 <= microseconds < 1 << 64:
             raise InputError("timeout must be a whole number of microseconds.")
-        call.seconds = microseconds / 1e6 or None
+        exchange.seconds = min(exchange.seconds, microseconds / 1e6 or exchange.seconds)
     return call
 
 

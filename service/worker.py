@@ -1,5 +1,6 @@
 """One worker process: the BentoML service under uvicorn, on the supervisor's socket."""
 
+import gc
 import logging
 import math
 import multiprocessing
@@ -42,6 +43,7 @@ def work(
     import uvicorn
 
     from .bento import build_service, logger
+    from .connection import HttpConnection
 
     def report(loaded: Future[None]) -> None:
         error = loaded.exception()
@@ -54,6 +56,7 @@ def work(
     service.pipeline.catalog.loaded.add_done_callback(report)
     config = uvicorn.Config(
         service.to_asgi(),
+        http=HttpConnection,
         ws="none",
         lifespan="on",
         log_config=None,
@@ -64,6 +67,8 @@ def work(
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.limits.seconds) + 5,
     )
+    # Requests in flight are enough young objects to set off the default threshold again and again.
+    gc.set_threshold(10_000)
     threading.Thread(target=_follow_supervisor, daemon=True).start()
     uvicorn.Server(config).run([listener])
 
