@@ -53,6 +53,8 @@ def _top(value: np.ndarray | Estimate, output: Output, count: int) -> Top:
         axis = output.class_axis % len(shape) - len(shape)
     if output.task == "classification" and output.activation == "sigmoid":
         by_class = _both_classes(by_class, axis)
+        if "prediction_set" in fields:
+            by_class["prediction_set"] = fields["prediction_set"]
 
     ranked = np.argsort(-by_class["probability"], axis, kind="stable")
     classes = ranked.shape[axis]

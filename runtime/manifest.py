@@ -128,6 +128,25 @@ class Check(Record):
     detail: str = ""
 
 
+class Fit(Record):
+    """The calibration of one output."""
+
+    # Divides each sample's logits.
+    temperature: float = 1.0
+    # For regression: one for each value of a row, or one for them all.
+    noise_variance: tuple[float, ...] = ()
+    # The conformal score that gives each coverage from 0.001, in steps of 0.001.
+    thresholds: tuple[float, ...] = ()
+
+
+class Calibration(Record):
+    """What was fitted on held-out rows, and the one ensemble for which it holds."""
+
+    samples: int
+    seed: int
+    outputs: dict[str, Fit]
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     # SHA-256 of every other file in the bundle, by name.
@@ -144,3 +163,4 @@ class Manifest(Record):
     checks: tuple[Check, ...] = ()
     columns: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
+    calibration: Calibration | None = None

@@ -7,6 +7,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from .bundle import PLAIN, SAMPLER, Bundle, read_bundle, weights_of
+from .calibration import default_ensemble
 from .check import check_graph
 from .device import Device, choose_device
 from .errors import BundleError, InputError, UncertaintyUnavailableError
@@ -24,10 +25,14 @@ logger = logging.getLogger("dropserve")
 
 def load(path: str | os.PathLike[str], device: str = "auto", threads: int | None = None) -> "Model":
     """Open a bundle on CUDA where there is a GPU, otherwise on the CPU: see `Model.device`."""
+    return open_bundle(read_bundle(path), device, threads, path)
+
+
+def open_bundle(bundle: Bundle, device: str, threads: int | None, path: object) -> "Model":
+    """`load`, for a bundle that is already in memory. `path` names it in messages."""
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise InputError("threads must be a whole number above zero.")
     chosen = choose_device(device)
-    bundle = read_bundle(path)
     for name in (PLAIN, SAMPLER) if bundle.manifest.sampler else (PLAIN,):
         report = check_graph(bundle.files[name])
         if not report.clean:
@@ -65,20 +70,25 @@ class Model:
     def uncertainty(
         self,
         inputs: Any,
-        samples: int = 32,
-        seed: int = 0,
+        samples: int | None = None,
+        seed: int | None = None,
         tolerance: float | None = None,
         return_samples: bool = False,
         *,
         fields: Sequence[str] | None = None,
+        coverage: float | None = None,
         truncate: bool = False,
     ) -> dict[str, Estimate]:
         """Send every row through the same `samples` sub-networks, which `seed` names.
 
         With `tolerance`, a row stops once its `mc_error` is below it, and `samples` is the cap.
-        `fields` picks the statistics to compute.
+        `fields` picks the statistics to compute. The default ensemble is 32 samples of seed 0.
+        A calibrated bundle has its own, and with `coverage` adds prediction sets or intervals.
         """
-        options = Options(samples, seed, tolerance, return_samples, fields)
+        default = default_ensemble(self.manifest)
+        samples = default["samples"] if samples is None else samples
+        seed = default["seed"] if seed is None else seed
+        options = Options(samples, seed, tolerance, return_samples, fields, coverage)
         steps = self.monte_carlo().steps(self.prepare(inputs, truncate=truncate), options)
         return finish(steps)
 

@@ -21,6 +21,7 @@ class Options:
     tolerance: float | None = None
     return_samples: bool = False
     fields: Sequence[str] | None = None
+    coverage: float | None = None
 
     def __post_init__(self) -> None:
         for name, low, high in (("samples", 2, MAX_SAMPLES), ("seed", 0, MAX_SEED)):
@@ -32,6 +33,8 @@ class Options:
             _is(self.tolerance, Real) and 0 < self.tolerance < math.inf
         ):
             raise InputError("tolerance must be a number above zero.")
+        if self.coverage is not None and not (_is(self.coverage, Real) and 0 < self.coverage < 1):
+            raise InputError("coverage must be a number between 0 and 1, such as 0.9.")
         if not isinstance(self.return_samples, bool):
             raise InputError("return_samples must be true or false.")
         if self.fields is not None:

@@ -5,7 +5,9 @@ import onnx.parser
 from .manifest import Output
 
 
-def reduction_graph(output: Output, *, entropy: bool, samples: bool) -> bytes:
+def reduction_graph(
+    output: Output, *, entropy: bool, samples: bool, temperature: float = 1.0
+) -> bytes:
     """From `raw` [paths, *output] and `weights` [1, paths], which sum to one, to flat moments.
 
     They are taken about the first path, which keeps their precision for outputs far from zero.
@@ -17,9 +19,9 @@ def reduction_graph(output: Output, *, entropy: bool, samples: bool) -> bytes:
         zero = Constant <value = int64 {{0}}> ()
         one = Constant <value = {kind} {{1}}> ()
         tiny = Constant <value = {kind} {{1e-37}}> ()
-        x = CastLike(raw, one)
+        {_tempered(output, kind, temperature)}
         w = CastLike(weights, one)
-        {_activation(output)}
+        {_activation(output, output.activated and temperature == 1)}
         first = Gather(p, zero)
         away = Sub(p, first)
         flat = Flatten(away)
@@ -42,10 +44,26 @@ def reduction_graph(output: Output, *, entropy: bool, samples: bool) -> bytes:
     return model.SerializeToString()
 
 
-def _activation(output: Output) -> str:
+def _tempered(output: Output, kind: str, temperature: float) -> str:
+    """`x`: the raw output or, with a temperature, its logits divided by that."""
+    if temperature == 1:
+        return "x = CastLike(raw, one)"
+    logits = "logits = Identity(given)"
+    if output.activated:
+        logits = "some = Max(given, tiny) log = Log(some) " + (
+            "logits = Identity(log)"
+            if output.activation == "softmax"
+            else "rest = Sub(one, given) other = Max(rest, tiny) no = Log(other) "
+            "logits = Sub(log, no)"
+        )
+    heat = f"heat = Constant <value = {kind} {{{temperature:.17e}}}> ()"
+    return f"given = CastLike(raw, one) {logits} {heat} x = Div(logits, heat)"
+
+
+def _activation(output: Output, activated: bool) -> str:
     if output.activation is None:
         return "p = Identity(x)"
-    if output.activated:
+    if activated:
         return "p = Identity(x) q = Sub(one, p)"
     if output.activation == "softmax":
         assert output.class_axis is not None

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache, cached
 
+from .calibration import calibrated, fit_of, require_fitted, temperature_of
 from .coverage import too_few_samples, unseen_risk, varied_gates, varies
 from .errors import InputError
 from .inputs import count_rows, take_rows
@@ -64,7 +65,9 @@ class MonteCarlo:
 
         @cache
         def reducer(index: int, entropy: bool, samples: bool) -> Session:
-            graph = reduction_graph(self._outputs[index], entropy=entropy, samples=samples)
+            output = self._outputs[index]
+            heat = temperature_of(manifest, output)
+            graph = reduction_graph(output, entropy=entropy, samples=samples, temperature=heat)
             return Session(graph, None, stages.rest.device, threads)
 
         self._planned, self._reducer = planned, reducer
@@ -72,6 +75,7 @@ class MonteCarlo:
     def steps(self, arrays: Arrays, options: Options) -> Generator[None, None, dict[str, Estimate]]:
         """Yield after each run of the graph, so that a scheduler can put other work between."""
         wanted = self._wanted(options)
+        require_fitted(self._manifest, options)
         entropy = any(name in wanted for name in ENTROPIES)
         reducers = [
             self._reducer(index, entropy and bool(output.activation), options.return_samples)
@@ -101,7 +105,18 @@ class MonteCarlo:
                 rows = self._unfinished(rows, sums, options.tolerance, seen_gates, drawn)
             if not rows.size:
                 break
-        return {o.name: into.estimate(wanted) for o, into in zip(self._outputs, sums, strict=True)}
+        return {
+            output.name: calibrated(into, wanted, output, fit, options.coverage)
+            if (fit := fit_of(self._manifest, output))
+            else into.estimate(wanted)
+            for output, into in zip(self._outputs, sums, strict=True)
+        }
+
+    def check(self, options: Options) -> None:
+        """Refuse now what `steps` would refuse for any input."""
+        self._wanted(options)
+        require_fitted(self._manifest, options)
+        self._ensembles(options)
 
     def _runs(
         self,

@@ -11,7 +11,7 @@ from .plan import Chunk
 
 MOMENTS = ("mean", "variance", "mc_error")
 ENTROPIES = ("entropy", "mutual_information")
-FIELDS = (*MOMENTS, *ENTROPIES)
+FIELDS = (*MOMENTS, *ENTROPIES, "predictive_variance")
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Estimate:
     entropy, mutual_information: in nats, where the task has probabilities.
     samples: each sub-network's answer, sample axis first; NaN after a row met its tolerance.
     samples_used: how many samples each row took.
+    predictive_variance: `variance` plus the observation noise, in a calibrated regression.
+    prediction_set, or lower and upper: what holds the truth at the `coverage` asked for.
     """
 
     samples_used: np.ndarray
@@ -32,6 +34,10 @@ class Estimate:
     entropy: np.ndarray | None = None
     mutual_information: np.ndarray | None = None
     samples: np.ndarray | None = None
+    predictive_variance: np.ndarray | None = None
+    prediction_set: np.ndarray | None = None
+    lower: np.ndarray | None = None
+    upper: np.ndarray | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The fields that are present, by name."""
@@ -40,16 +46,21 @@ class Estimate:
 
     def rows(self, output: Output, rows: slice) -> "Estimate":
         """The estimate of those rows alone. `output` must have a batch axis."""
-        axis = output.batch_axis
-        assert axis is not None
-        lost_before = _drops_class_axis(output) and (output.class_axis or 0) < axis
-        axes = {"samples_used": 0, "samples": axis + 1}
-        axes |= dict.fromkeys(ENTROPIES, axis - lost_before)
-        cut = {n: a[row_index(axes.get(n, axis), rows)] for n, a in self.arrays().items()}
+        cut = {n: a[row_index(row_axis(output, n), rows)] for n, a in self.arrays().items()}
         if "samples" in cut:
             # Other rows may have gone on drawing after these met their tolerance.
             cut["samples"] = cut["samples"][: cut["samples_used"].max()]
         return replace(self, **cut)
+
+
+def row_axis(output: Output, field: str) -> int | None:
+    """The axis of the rows in one field of the output's estimate."""
+    axis = output.batch_axis
+    if axis is None:
+        return None
+    if field in ENTROPIES:
+        return axis - (_drops_class_axis(output) and (output.class_axis or 0) < axis)
+    return {"samples_used": 0, "samples": axis + 1}.get(field, axis)
 
 
 def _drops_class_axis(output: Output) -> bool:

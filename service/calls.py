@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..runtime.calibration import default_ensemble
 from ..runtime.errors import InputError
 from ..runtime.labels import require_classes, top_labels
 from ..runtime.options import Options
@@ -82,7 +83,7 @@ def make_call(
         # Forms and the Open Inference Protocol have no lists.
         if isinstance(chosen.get("fields"), str):
             chosen["fields"] = [name.strip() for name in chosen["fields"].split(",")]
-        options = Options(**chosen)
+        options = Options(**default_ensemble(served.manifest) | chosen)
         served.require_uncertainty(options)
     top = given.get("top")
     if top is not None:

@@ -62,6 +62,7 @@ def options(limits: Limits, *, sampled: bool) -> Schema:
         "seed": {"type": "integer", "minimum": 0, "maximum": MAX_SEED},
         "tolerance": {"type": "number", "minimum": 0, "exclusiveMinimum": True},
         "return_samples": _FLAG,
+        "coverage": {"type": "number", "minimum": 0, "maximum": 1},
         "fields": either([_list({**_TEXT, "enum": list(FIELDS)}, minItems=1), _TEXT]),
     }
     known = {name: ensemble.get(name, {}) for name in ENSEMBLE_OPTIONS if sampled}

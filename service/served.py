@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from ..runtime.calibration import default_ensemble
 from ..runtime.errors import InputError, UncertaintyUnavailableError
 from ..runtime.inputs import count_rows
 from ..runtime.manifest import BATCH
@@ -41,7 +42,7 @@ class Served:
         patience = settings.limits.seconds / 2
         pace = Pace(size, trial.predict_seconds)
         self._plain = Batcher(partial(_predict, model), pace, patience, (name, "predict"))
-        pace = Pace(size * Options().samples, trial.sample_seconds)
+        pace = Pace(size * default_ensemble(self.manifest)["samples"], trial.sample_seconds)
         start = partial(_sample, name, model)
         self._sampled = Batcher(start, pace, patience, (name, "uncertainty"))
 

@@ -6,6 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
+from ..runtime.calibration import default_ensemble
 from ..runtime.errors import InputError
 from ..runtime.manifest import BATCH, Manifest
 from ..runtime.model import Model, finish
@@ -39,9 +40,13 @@ def warm(model: Model, *, uncertainty: bool) -> Trial:
         # The default ensemble is refused where its rates are too low for anything to drop.
         with suppress(InputError):
             began = perf_counter()
-            finish(sampler.steps(inputs, Options()))
+            finish(sampler.steps(inputs, _usual(model)))
             sampling = perf_counter() - began
     return Trial(inputs, outputs, predicting, sampling)
+
+
+def _usual(model: Model) -> Options:
+    return Options(**default_ensemble(model.manifest))
 
 
 def _find_example(model: Model) -> tuple[Arrays, Arrays]:
