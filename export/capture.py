@@ -53,15 +53,22 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
     axes = tuple({i: dynamic for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs)
     tensors = tuple(probe.network.tensors(arrays))
     try:
-        # Size-oblivious, so that the trace does not assume a size other than one.
-        with _quiet(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with (
+            _quiet(),
+            # The trace must not assume a size other than one; and `torch.cond` needs the compiler.
+            shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+            torch.compiler.set_stance("default"),
+        ):
             program = torch.export.export(traced, tensors, dynamic_shapes=(axes,), strict=False)
             guards = _guards(program, specs)
-            exported = _core.export(program, registry=_registry(), verbose=False, optimize=True)
+            exported = _core.export(
+                program, registry=_registry(), opset_version=OPSET, verbose=False
+            )
     except Exception as error:
         raise _explain(error, type(probe.network.model).__name__) from error
     finally:
         probe.state.restore()
+    exported.model.opset_imports[""] = OPSET
     _name_inputs(exported.model, specs)
     return Capture(exported.model, traced.log.draws, guards)
 
@@ -176,8 +183,8 @@ def _explain(error: BaseException, name: str) -> ExportError:
     if "specialized" in str(error) or "specialization" in str(error):
         return ExportError(
             f"{name} works only at the example's size of an axis that must be dynamic: it loops "
-            f"over that axis in Python, or compares its size with a number.{where}\nWork on the whole "
-            f"tensor at once, or give any axis other than {BATCH} its fixed size."
+            f"over that axis in Python, or compares its size with a number.{where}\nWork on the "
+            f"whole tensor at once, or give any axis other than {BATCH} its fixed size."
         )
     return ExportError(
         f"Torch cannot trace {name} into ONNX: {type(chain[-1]).__name__}: {cause_text}{where}\n"

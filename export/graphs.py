@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -41,11 +42,8 @@ def constant_of(value: ir.Value | None) -> np.ndarray | None:
 
 
 def new_constant(graph: ir.Graph, array: Any) -> ir.Value:
-    name = next(
-        n
-        for i in range(len(graph.initializers), 1 << 62)
-        if (n := f"const{i}") not in graph.initializers
-    )
+    names = (f"const{index}" for index in count(len(graph.initializers)))
+    name = next(name for name in names if name not in graph.initializers)
     tensor = ir.tensor(np.asarray(array), name=name)
     value = ir.Value(
         name=name,
@@ -73,13 +71,12 @@ def tidy(model: ir.Model, output_names: Sequence[str]) -> None:
     """Drop what is unused or private, and give the outputs their names."""
     graph = model.graph
     passes.RemoveUnusedNodesPass()(model)
-    passes.RemoveUnusedOpsetsPass()(model)
-    passes.OutputFixPass()(model)
+    model.opset_imports.pop(MARKER[0], None)
     # The exporter's notes quote the user's source, with the paths of their machine.
     passes.ClearMetadataAndDocStringPass()(model)
     inputs = {value.name for value in graph.inputs}
     for index, (value, name) in enumerate(zip(graph.outputs, output_names, strict=True)):
-        if value.is_initializer():
+        if value.producer() is None or value in graph.outputs[:index]:
             graph.append(copy := new_node("Identity", [value]))
             copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
             graph.outputs[index] = value = copy.outputs[0]

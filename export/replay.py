@@ -47,6 +47,8 @@ def replay(probe: Probe, sites: Sites, arrays: Arrays, given: AtPlace) -> Arrays
 
 
 class _Injector(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, draws: dict[Place, Draw], given: AtPlace) -> None:
         super().__init__()
         self._draws, self._given, self._places = draws, given, Places()
@@ -55,7 +57,7 @@ class _Injector(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded not in func.tags:
+        if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
             return func(*args, **kwargs)
         arguments = arguments_of(func, args, kwargs)
         draw = self._draws.get(self._places.next()) if is_draw(func, arguments) else None

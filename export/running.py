@@ -66,7 +66,7 @@ def _following_calls(policy: Policy, rewriter: Rewriter, result: Run) -> Iterato
         call = open_calls.pop() if PATH in vars(module) else None
         for place, skip in policy.skips.items():
             if skip.call == call:
-                noise = rewriter.asked[place][1].reshape(())
+                noise = rewriter.asked[place][1]
                 kept = noise if policy.answers[place] == "b" else 1 - noise
                 given = next(v for v in (*args, *kwargs.values()) if isinstance(v, Tensor))
                 output = _gated(output, kept, given if skip.gives == "input" else None)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -42,6 +43,8 @@ def arguments_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 class Taint(TorchDispatchMode):
     """Marks each tensor's storage with one bit for each draw that its values depend on."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, places: Places, python: PythonWatch) -> None:
         super().__init__()
         self.draws: list[Draw] = []
@@ -76,9 +79,13 @@ class Taint(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        name = func.overloadpacket.__name__.rstrip("_")
         inputs = list(_tensors([*args, *kwargs.values()]))
         outputs = list(_tensors([result]))
+        if isinstance(func, HigherOrderOperator):
+            # A draw inside `torch.cond` is not seen here, but it stays in the graph's check.
+            self._add(outputs, self._read(inputs))
+            return result
+        name = func.overloadpacket.__name__.rstrip("_")
         if isinstance(result, bool | int | float):
             self.escape(inputs)
         if name in _SHAPE_ONLY or name.startswith("new_"):

@@ -52,7 +52,7 @@ def match_reference(plain: Plain, session: Session, reference: str) -> tuple[Che
             raise plain.refusals[index](fault)
         if fault:
             raise ExportError(
-                f"The graph does not match {reference} at {trial}: {fault}.\n{_advice(trial.sizes)}"
+                f"The graph does not match {reference} at {trial}: {fault}.\n{_advice(trial.sizes, fault)}"
             )
         largest = max(largest, largest_difference(actual, trial.expected))
     sizes = {
@@ -81,8 +81,8 @@ def _run(session: Session, plain: Plain, inputs: Arrays) -> Arrays:
     return dict(zip(plain.trials[0].expected, session.run(inputs), strict=True))
 
 
-def _advice(sizes: Mapping[str, int]) -> str:
-    if 1 in sizes.values():
+def _advice(sizes: Mapping[str, int], fault: str) -> str:
+    if 1 in sizes.values() and "differs" not in fault:
         return "A size of one changes shapes in the model. Give each squeeze() the axis to remove."
     return (
         "Look for code that acts otherwise while it is traced, or that takes a tensor's values out "
