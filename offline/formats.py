@@ -1,0 +1,99 @@
+"""Open a file or a folder of images as `Data`."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..runtime.errors import DropserveError, InputError
+from ..runtime.manifest import Manifest
+from .csv_files import open_csv
+from .data import Chunk, Data
+from .jsonl_files import open_jsonl
+from .numpy_files import open_numpy
+
+PATH, LABEL = "path", "label"
+# Kinds that cannot be decoded are listed too, so that such a picture is a bad row and not a gap.
+IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic")
+
+
+def open_data(path: Path, manifest: Manifest, wanted: Collection[str], *, typed: bool) -> Data:
+    """`wanted` holds the names that a header may have; `typed` is as for `open_csv`."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    with reading(path):
+        path.stat()
+        if path.is_dir():
+            data = _open_images(path, manifest)
+        elif suffix in (".csv", ".tsv", ".txt"):
+            data = open_csv(path, wanted, typed=typed)
+        elif suffix in (".jsonl", ".ndjson"):
+            data = open_jsonl(path)
+        elif suffix in (".npy", ".npz"):
+            data = open_numpy(path, manifest)
+        elif suffix in (".parquet", ".pq"):
+            with pq.ParquetFile(path) as file:
+                names, rows = file.schema_arrow.names, file.metadata.num_rows
+            data = Data(path, names, rows, partial(_read_parquet, path))
+        else:
+            raise InputError(
+                f"{path} is not a .csv, .tsv, .parquet, .jsonl, .npy or .npz file, nor a folder "
+                "of images. Save it as one of those."
+            )
+    if not data.rows:
+        raise InputError(f"{path} has no rows.")
+    return data
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in whatever a parser says of it."""
+    try:
+        yield
+    except DropserveError:
+        raise
+    except (OSError, ValueError, EOFError, pa.ArrowException, zipfile.error, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"it is damaged or of another kind ({error})"
+        raise InputError(f"{path} cannot be read: {cause}.") from None
+
+
+def _read_parquet(path: Path, size: int) -> Iterator[Chunk]:
+    # Without a buffer, a whole row group is held at once.
+    with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
+        for batch in file.iter_batches(size, use_threads=False):
+            yield pa.table(batch).replace_schema_metadata(), None
+
+
+def _open_images(folder: Path, manifest: Manifest) -> Data:
+    if not (manifest.preprocessing and manifest.preprocessing.kind == "image"):
+        raise InputError(
+            f"{folder} is a folder, and the bundle does not say how images are prepared. Give a "
+            "file with the model's inputs, or export the model with its preprocessing."
+        )
+
+    def fail(error: OSError) -> None:
+        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
+
+    found, others = [], []
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        for name in names:
+            if not name.startswith("."):
+                relative = Path(parent, name).relative_to(folder).as_posix()
+                (found if name.lower().endswith(IMAGES) else others).append(relative)
+    if not found:
+        raise InputError(f"{folder} holds no JPEG, PNG or WebP files.")
+    found.sort()
+    columns = {PATH: pa.array(found)}
+    if any("/" in name for name in found):
+        columns[LABEL] = pa.array([name.split("/")[0] if "/" in name else None for name in found])
+    table = pa.table(columns)
+    notes = (
+        [f"Files that are not images: {len(others):,}, such as {min(others)}."] if others else []
+    )
+    return Data(folder, list(columns), len(found), lambda _: iter([(table, None)]), ".", (*notes,))

@@ -1,0 +1,82 @@
+"""Read JSON Lines: an object to a line, whose keys are the columns."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..runtime.errors import InputError
+from .cells import is_list
+from .data import Chunk, Data, row_name
+from .lines import in_chunks, open_text
+
+MAX_KEYS = 100_000
+_MISFITS = (pa.ArrowException, OverflowError, UnicodeError)
+
+
+def open_jsonl(path: Path) -> Data:
+    # A key may first appear, or change its type, on the last line: hence a pass over them all.
+    kinds: dict[str, pa.DataType] = {}
+    rows = 0
+    for _, records in _objects(path):
+        rows += len(records)
+        for key in dict.fromkeys(key for record in records for key in record):
+            kinds[key] = _widen(kinds.get(key, pa.null()), [record.get(key) for record in records])
+        if len(kinds) > MAX_KEYS:
+            raise InputError(f"{path} has more than {MAX_KEYS:,} different keys.")
+    return Data(path, list(kinds), rows, partial(_read, path, kinds))
+
+
+def _objects(path: Path) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
+    count = 0
+    with open_text(path) as file:
+        filled = ((line, text) for line, text in enumerate(file, 1) if text.strip())
+        for lines, texts in in_chunks(filled, len):
+            records = []
+            for line, text in zip(lines, texts, strict=True):
+                try:
+                    records.append(json.loads(text))
+                    problem = "" if isinstance(records[-1], dict) else "it is not an object"
+                except (ValueError, RecursionError) as error:
+                    problem = f"it is not JSON ({getattr(error, 'msg', error)})"
+                if problem:
+                    raise InputError(
+                        f"{path}, {row_name(count, f'line {line}')}: {problem}. Write one object "
+                        'to a line, as in {"x": [1, 2]}.'
+                    )
+                count += 1
+            yield lines, records
+
+
+def _widen(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    """A type that also holds `values` exactly. Objects and mixtures stay JSON text."""
+    try:
+        found = _exact_type(values)
+        schemas = [pa.schema({"": one}) for one in (kind, found)]
+        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except _MISFITS:
+        return pa.json_()
+
+
+def _exact_type(values: list[Any]) -> pa.DataType:
+    kind = inner = pa.array(values).type
+    while is_list(inner):
+        inner = inner.value_type
+    # Arrow reads true among floats as 1.0.
+    blurred = pa.types.is_floating(kind) and bool in set(map(type, values))
+    return pa.json_() if blurred or pa.types.is_struct(inner) else kind
+
+
+def _read(path: Path, kinds: dict[str, pa.DataType], size: int) -> Iterator[Chunk]:
+    for lines, records in _objects(path):
+        columns = {}
+        for key, kind in kinds.items():
+            values = [record.get(key) for record in records]
+            if kind == pa.json_():
+                values = [None if value is None else json.dumps(value) for value in values]
+            columns[key] = pa.array(values, kind)
+        yield pa.table(columns), np.array(lines)

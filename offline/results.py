@@ -1,0 +1,50 @@
+"""A model's answers with their rows first, and as the columns of a result."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from ..runtime.labels import top_labels
+from ..runtime.manifest import Manifest, Output
+from ..runtime.session import Arrays
+from ..runtime.statistics import Estimate, row_axis
+from .cells import to_column
+from .matching import row_shape
+
+
+def rows_first(array: np.ndarray, output: Output, field: str = "mean") -> np.ndarray:
+    """An output without a batch axis is that of a single row."""
+    axis = row_axis(output, field)
+    return array[None] if axis is None else np.moveaxis(array, axis, 0)
+
+
+def result_columns(
+    manifest: Manifest, plain: Arrays, estimates: Mapping[str, Estimate], *, labels: bool
+) -> dict[str, pa.Array]:
+    """NAME holds the plain network's output, and NAME.FIELD all that is said about it."""
+    columns = {}
+    for output in manifest.outputs:
+        name, shape = output.name, row_shape(output)
+        fixed = all(isinstance(axis, int) for axis in shape)
+        columns[name] = to_column(rows_first(plain[name], output), fixed=fixed)
+        if labels and output.task == "classification" and len(shape) <= 1:
+            alone = manifest.model_copy(update={"outputs": (output,)})
+            best = top_labels(plain, alone, 1)[name]
+            columns[f"{name}.label"] = pa.array(best["label" if output.labels else "index"].ravel())
+            columns[f"{name}.probability"] = pa.array(best["probability"].ravel())
+        for field, array in estimates[name].arrays().items() if name in estimates else ():
+            if field != "samples_used":
+                columns[f"{name}.{field}"] = to_column(
+                    rows_first(array, output, field), fixed=fixed
+                )
+    return columns
+
+
+def value_names(manifest: Manifest) -> dict[str, tuple[str, ...]]:
+    """For outputs with a value for each class: the classes' names."""
+    return {
+        output.name: output.labels
+        for output in manifest.outputs
+        if output.labels and row_shape(output) == (len(set(output.labels)),)
+    }

@@ -1,0 +1,67 @@
+"""`dropserve score --ray`, on a real cluster of two nodes."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import pytest
+import ray_cluster
+from dropserve.service.local import COMMAND
+from scoring import classifier, features, run
+
+ENVIRONMENT = os.environ | ray_cluster.ENVIRONMENT
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
+OPTIONS = "--samples", "8", "--batch-size", "64"
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # Ray's sockets need a shorter path than pytest's folders have.
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+        subprocess.Popen([sys.executable, ray_cluster.__file__, folder], **PIPES) as process,
+    ):
+        address = process.stdout.readline().strip()
+        assert address.startswith("127.0.0.1:")
+        yield process, address
+
+
+def start(folder, address):
+    command = [*COMMAND, "score", classifier(), "in.npz", "-o", "ray.csv", "--ray", address]
+    return subprocess.Popen([*command, *OPTIONS], cwd=folder, stderr=subprocess.PIPE, **PIPES)
+
+
+@pytest.mark.slow
+def test_a_bad_row_on_a_cluster_is_named(cluster, tmp_path):
+    x = features(500)
+    x[321] = np.inf
+    np.savez(tmp_path / "in.npz", input=x)
+    with start(tmp_path, cluster[1]) as scoring:
+        assert "in.npz, row 322:" in scoring.communicate(timeout=300)[1]
+    assert scoring.returncode == 1
+    assert os.listdir(tmp_path) == ["in.npz"]
+
+
+def test_a_node_killed_midway_changes_nothing_in_the_result(cluster, tmp_path):
+    nodes, address = cluster
+    np.savez(tmp_path / "in.npz", input=features(20_000), id=np.arange(20_000))
+    assert (
+        run("score", classifier(), tmp_path / "in.npz", "-o", tmp_path / "one.csv", *OPTIONS) == 0
+    )
+    expected = (tmp_path / "one.csv").read_bytes()
+
+    with start(tmp_path, address) as scoring:
+        try:
+            while sum(p.stat().st_size for p in tmp_path.glob(".*/partial")) < len(expected) / 4:
+                assert scoring.poll() is None, scoring.stderr.read()
+                time.sleep(0.02)
+            print("kill", file=nodes.stdin, flush=True)
+            _, log = scoring.communicate(timeout=300)
+        finally:
+            scoring.kill()
+    assert scoring.returncode == 0, log
+    assert "A Ray worker was lost" in log
+    assert (tmp_path / "ray.csv").read_bytes() == expected
