@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from ..runtime.manifest import Task
+from ..runtime.errors import ExportError
+from ..runtime.manifest import Precision, Task
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -80,11 +81,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--no-uncertainty", action="store_true", help="export the plain network alone"
     )
 
+    precision = parser.add_argument_group("precision")
+    precision.add_argument(
+        "--precision",
+        choices=get_args(Precision),
+        default="fp32",
+        help="fp16 is for GPUs; int8 is for CPUs, and is calibrated on the rows of --example",
+    )
+    precision.add_argument(
+        "--max-change",
+        metavar="SHARE",
+        type=float,
+        help="how far predictions may move from those of fp32; default: 0.05",
+    )
+
 
 def run(args: argparse.Namespace) -> None:
     from ..export import export_model
+    from ..export.precision import MAX_CHANGE, NEEDS_EXAMPLES
     from ..export.sources import Request, load_source, parse_arguments
 
+    # Without --example, a source makes one up.
+    if args.precision == "int8" and not args.example:
+        raise ExportError(NEEDS_EXAMPLES)
     source = load_source(
         Request(
             source=args.source,
@@ -109,6 +128,8 @@ def run(args: argparse.Namespace) -> None:
         args.output,
         strip=args.strip,
         uncertainty=not args.no_uncertainty,
+        precision=args.precision,
+        max_change=MAX_CHANGE if args.max_change is None else args.max_change,
         **source.options(),
     )
     print(report)

@@ -16,10 +16,10 @@ from ..runtime.sampling import row_size
 from ..runtime.session import Arrays
 
 # More rows than this move neither the ranges nor the verdict.
-MOST_ROWS = 1024
+MOST_ROWS = 512
 # A quarter of the rows is held out, once there are this many.
-ENOUGH_TO_HOLD_OUT = 8
-# In elements: a batch's inputs, and a calibration run's widest activation for each of its rows.
+FEWEST_ROWS = 8
+# In elements: the inputs of a batch, and one row's widest activation in a calibration run.
 _BATCH_SIZE = 1 << 11
 _RUN_WIDTH = 1 << 22
 _BATCH_ROWS = 16
@@ -56,7 +56,7 @@ def split_examples(example: Arrays, manifest: Manifest) -> Examples:
         parts = np.array_split(chosen, max(1, len(chosen) // size))
         return [take_rows(example, manifest.inputs, part) for part in parts]
 
-    if len(rows) < ENOUGH_TO_HOLD_OUT:
+    if len(rows) < FEWEST_ROWS:
         every = batches(rows)
         return Examples(every, every)
     held = len(rows) // 4

@@ -16,7 +16,7 @@ from ..runtime.session import Arrays
 from .comparison import Comparison
 from .foreign_interface import free_batch, read_interface, reference_of
 from .graphs import MARKER, bypass, constant_of, new_node, open_session
-from .origin import Given, Marked, Plain
+from .origin import Given, Marked, Plain, UnknownSiteError
 from .trials import Trials
 
 # The sampler's own nodes need this much.
@@ -39,16 +39,11 @@ class OnnxOrigin:
         self.notes: list[str] = []
         self._model = _load(path)
         self._source, self._limits = path.name, dict(limits)
-        self._example, self._inputs, self._rows = read_interface(
-            self._model, example, specs, limits
-        )
+        self.example, self._inputs, self._rows = read_interface(self._model, example, specs, limits)
         names = [str(node.name) for node in _dropouts(self._model) if _rate(node) != 0]
         for pattern in strip:
             if not any(fnmatchcase(name, pattern) for name in names):
-                known = ", ".join(names) or "none"
-                raise ExportError(
-                    f"--strip {pattern} names no site. The file's sites are: {known}."
-                )
+                raise UnknownSiteError(pattern, names)
         self.stripped = [name for name in names if any(fnmatchcase(name, p) for p in strip)]
 
     def plain(self) -> Plain:
@@ -56,7 +51,7 @@ class OnnxOrigin:
         for node in _dropouts(model):
             _remove(node)
         reference = reference_of(model, self._inputs, self._rows)
-        trials = Trials(self._example, self._inputs, self._limits, reference).standard()
+        trials = Trials(self.example, self._inputs, self._limits, reference).standard()
         free_batch(model, self._inputs, self._rows)
         comparison = Comparison([trial.expected for trial in trials])
         return Plain(model, self._inputs, self._limits, trials, comparison)

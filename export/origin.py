@@ -1,7 +1,8 @@
 """What the pipeline needs from a model, whether that is a torch module or a foreign ONNX file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +16,12 @@ from .trials import Trial
 
 # The noise of the site of that name, for a draw of that shape.
 Given = Callable[[str, Sequence[int]], np.ndarray]
+
+
+class UnknownSiteError(ExportError):
+    def __init__(self, pattern: str, sites: Iterable[str]) -> None:
+        known = ", ".join(islice(sites, 40)) or "none"
+        super().__init__(f"--strip {pattern} names no site. The model's sites are: {known}.")
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,8 @@ class Origin(Protocol):
     reference: str
     stripped: list[str]
     notes: list[str]
+    # Every row that the user gave.
+    example: Arrays
 
     def plain(self) -> Plain: ...
 

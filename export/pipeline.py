@@ -12,15 +12,16 @@ from torch import nn
 
 from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
 from ..runtime.errors import ExportError, UncertaintyUnavailableError
-from ..runtime.manifest import Check, Manifest, Preprocessing, Sampler, Task, Tensor
+from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sampler, Task, Tensor
 from ..runtime.sampling import row_size, sampled_outputs
 from .foreign import OnnxOrigin
 from .graphs import serialise, tidy
 from .layout import measure
 from .network import Network, describe_inputs
-from .origin import Origin, Plain
+from .origin import Origin, Plain, UnknownSiteError
 from .outputs import Meaning, describe_outputs
 from .placing import place_sites
+from .precision import MAX_CHANGE, NEEDS_EXAMPLES, Target, lower
 from .private_copy import private_copy
 from .report import Report
 from .running import plain_torch
@@ -47,6 +48,8 @@ def export_model(
     limits: Mapping[str, int] | None = None,
     strip: Sequence[str] = (),
     uncertainty: bool = True,
+    precision: Precision = "fp32",
+    max_change: float = MAX_CHANGE,
     columns: Sequence[str] | None = None,
     input_scaler: Any = None,
     target_scaler: Any = None,
@@ -59,7 +62,9 @@ def export_model(
     The model is left as it was. If anything is refused, nothing is written. docs/export.md
     describes the options.
     """
-    meaning = Meaning(task, class_axis, labels)
+    meaning, target = Meaning(task, class_axis, labels), Target(precision, max_change)
+    if precision == "int8" and example is None:
+        raise ExportError(NEEDS_EXAMPLES)
     strip = [strip] if isinstance(strip, str) else list(strip)
     with _ONE_AT_A_TIME, staged(destination) as folder, plain_torch(), _young_garbage_only():
         scalers = input_scaler, target_scaler
@@ -72,10 +77,12 @@ def export_model(
             if not uncertainty:
                 raise UncertaintyUnavailableError("The bundle was exported with --no-uncertainty.")
             manifest = _write_sampler(folder, origin, plain, manifest, rate_hint)
-        except UncertaintyUnavailableError as reason:
-            skipped = Check(name=f"{SAMPLER} matches {origin.reference}", status="not run")
-            update = {"no_sampler_reason": str(reason), "checks": (*manifest.checks, skipped)}
-            manifest = manifest.model_copy(update=update)
+        except (UnknownSiteError, OSError):
+            raise
+        except Exception as error:
+            # Training mode runs code that the plain network does not need, and that may fail.
+            manifest = _without_sampler(manifest, error, origin)
+        manifest = lower(folder, manifest, target, origin.example, plain.trials)
         _write(folder, files or {})
         extras = {"columns": names, "preprocessing": preprocessing, "stripped": (*origin.stripped,)}
         manifest = write_manifest(folder, manifest.model_copy(update=extras))
@@ -169,6 +176,15 @@ def _write_sampler(
     _write(folder, files)
     every_check = (*manifest.checks, *marked.checks, clean, *checks)
     return manifest.model_copy(update={"sampler": sampler, "checks": every_check})
+
+
+def _without_sampler(manifest: Manifest, error: Exception, origin: Origin) -> Manifest:
+    reason = str(error)
+    if not isinstance(error, UncertaintyUnavailableError):
+        reason = f"The sampler could not be built: {type(error).__name__}: {error}"
+    skipped = Check(name=f"{SAMPLER} matches {origin.reference}", status="not run")
+    checks = (*manifest.checks, skipped)
+    return manifest.model_copy(update={"no_sampler_reason": reason, "checks": checks})
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:

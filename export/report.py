@@ -40,11 +40,12 @@ class Report:
         if manifest.stripped:
             lines.append(f"Stripped: {', '.join(manifest.stripped)}")
         lines += ["", "Checks:"]
-        lines += [
-            f"  {check.status:<8}{check.name}{f' ({check.detail})' if check.detail else ''}"
-            for check in self.checks
-        ]
-        lines.append(f"Largest difference from {self.reference}: {self.largest_difference:.1e}")
+        for check in self.checks:
+            detail, *figures = check.detail.split("\n")
+            lines.append(f"  {check.status:<8}{check.name}{f' ({detail})' if detail else ''}")
+            lines += [f"{'':<12}{figure}" for figure in figures]
+        source = self.reference + ", in fp32" * (manifest.precision != "fp32")
+        lines.append(f"Largest difference from {source}: {self.largest_difference:.1e}")
         if not manifest.batchable:
             lines.append("Rows affect each other or have no outputs of their own: never batched.")
         lines += self.notes

@@ -39,6 +39,7 @@ class TorchOrigin:
     ) -> None:
         self.stripped: list[str] = []
         self.notes: list[str] = []
+        self.example = network.example
         self._inputs, self._limits = inputs, limits
         network.model.eval()
         self._probe = Probe(network)

@@ -16,7 +16,7 @@ _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
 @dataclass(frozen=True)
 class Trunk:
     nodes: list[ir.Node]
-    # Values computed from a layer's or an embedding's result, and values that a layer goes on to use.
+    # Values that come from a layer or an embedding, and values that a layer goes on to use.
     after_layer: set[ir.Value]
     before_layer: set[ir.Value]
 

@@ -39,7 +39,7 @@ def _top(value: np.ndarray | Estimate, output: Output, count: int) -> Top:
         fields = value.arrays()
         fields = {"probability": fields.pop("mean"), **fields}
     else:
-        fields = {"probability": _probabilities(value, output)}
+        fields = {"probability": probabilities(value, output)}
     shape = fields["probability"].shape
     by_class = {
         name: array
@@ -64,7 +64,7 @@ def _top(value: np.ndarray | Estimate, output: Output, count: int) -> Top:
     return {"label": _names(output, classes)[index], "index": index, **fields}
 
 
-def _probabilities(raw: np.ndarray, output: Output) -> np.ndarray:
+def probabilities(raw: np.ndarray, output: Output) -> np.ndarray:
     raw = raw.astype(np.promote_types(raw.dtype, np.float32))
     if output.activated:
         return raw

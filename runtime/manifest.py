@@ -8,6 +8,7 @@ FORMAT_VERSION = 1
 BATCH = "batch"
 
 Task = Literal["classification", "multilabel", "regression"]
+Precision = Literal["fp32", "fp16", "int8"]
 
 
 class Record(BaseModel):
@@ -157,6 +158,8 @@ class Manifest(Record):
     limits: dict[str, int] = {}
     # False where rows affect each other, or an output has no batch axis: never merge callers then.
     batchable: bool = True
+    # What the layers compute in. Inputs and outputs keep their own types.
+    precision: Precision = "fp32"
     sampler: Sampler | None = None
     no_sampler_reason: str | None = None
     stripped: tuple[str, ...] = ()

@@ -41,6 +41,8 @@ class Session:
         options.intra_op_num_threads = threads or 0
         # Threads spin between the nodes of a run, but not between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        # Without this, int8 sums saturate on x86 processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if weights:

@@ -1,0 +1,133 @@
+"""Lower a verified fp32 bundle to fp16 or int8, and refuse it unless it still agrees."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+import onnx.version_converter
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from ..runtime.bundle import PLAIN, SAMPLER, Bundle, weights_name
+from ..runtime.device import CPU
+from ..runtime.errors import ExportError
+from ..runtime.manifest import Check, Manifest, Precision
+from ..runtime.model import Model
+from ..runtime.session import Arrays
+from .examples import FEWEST_ROWS, distinct_rows, noisy_feeds, split_examples
+from .fp16 import choose_fp16, rounding_twin, to_fp16
+from .graphs import serialise, tidy
+from .int8 import choose_int8, to_int8
+from .ranges import measure_ranges
+from .trials import Trial
+from .trunk import is_layer
+from .verify_plain import require_clean
+from .verify_precision import Judge
+
+MAX_CHANGE = 0.05
+# Per-channel scales need 13, and `Optional` 15.
+_LOWEST_OPSET = 15
+
+NEEDS_EXAMPLES = (
+    f"int8 takes each layer's range from real inputs, and clips whatever lies outside it. Pass at "
+    f"least {FEWEST_ROWS} different rows of real data, and better a few hundred, with --example "
+    "FILE (the example in Python). fp16 needs none."
+)
+
+
+@dataclass(frozen=True)
+class Target:
+    precision: Precision
+    max_change: float
+
+    def __post_init__(self) -> None:
+        if self.precision not in (known := get_args(Precision)):
+            raise ExportError(f"Unknown precision {self.precision!r}. Use {', '.join(known)}.")
+        if not 0 < self.max_change < 1:
+            raise ExportError("--max-change is a share between 0 and 1: write 5% as 0.05.")
+
+
+def lower(
+    folder: Path, manifest: Manifest, target: Target, example: Arrays, trials: Sequence[Trial]
+) -> Manifest:
+    """Replace the folder's graphs, and add what was measured to the manifest's checks."""
+    if target.precision == "fp32":
+        return manifest
+    if target.precision == "int8" and len(distinct_rows(example, manifest.inputs)) < FEWEST_ROWS:
+        raise ExportError(NEEDS_EXAMPLES)
+    examples = split_examples(example, manifest)
+    # Half precision has no fitted range to leave, so it must hold on the made-up trials too.
+    others = [trial.inputs for trial in trials[1:]] if target.precision == "fp16" else []
+    feeds: dict[str, Iterable[Arrays]] = {PLAIN: [*examples.calibration, *others]}
+    if manifest.sampler:
+        feeds[SAMPLER] = noisy_feeds(examples.calibration, manifest)
+
+    original = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files: dict[str, bytes] = {}
+    rounded: dict[str, bytes] = {}
+    checks = []
+    for name, inputs in feeds.items():
+        model, detail = _lower_graph(folder / name, target.precision, inputs)
+        files |= serialise(model, name)
+        if target.precision == "fp16":
+            rounded |= serialise(rounding_twin(model), name)
+        require_clean(name, files)
+        checks.append(Check(name=f"{name} in {target.precision}", status="passed", detail=detail))
+
+    judge = Judge(_open(manifest, original), examples, others, target.precision, target.max_change)
+    del original
+    # Both must agree, and the figures kept are the last: those under a GPU's rounding.
+    verdicts = [judge.require_agreement(_open(manifest, one)) for one in (files, rounded) if one]
+    for name in (PLAIN, SAMPLER):
+        (folder / weights_name(name)).unlink(missing_ok=True)
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
+    every_check = (*manifest.checks, *checks, *verdicts[-1])
+    return manifest.model_copy(update={"precision": target.precision, "checks": every_check})
+
+
+def _lower_graph(path: Path, precision: Precision, feeds: Iterable[Arrays]) -> tuple[ir.Model, str]:
+    try:
+        model = _read(path)
+        outputs = [str(value.name) for value in model.graph.outputs]
+        ranges = measure_ranges(model, feeds)
+        nodes = (choose_int8 if precision == "int8" else choose_fp16)(model.graph, ranges)
+        if not (layers := sum(map(is_layer, nodes))):
+            raise ExportError(
+                f"No layer of {path.name} suits {precision}: docs/precision.md says which do. "
+                "Export it in fp32."
+            )
+        lowered = to_int8(model, ranges, nodes) if precision == "int8" else to_fp16(model, nodes)
+        lowered.graph.sort()
+        tidy(lowered, outputs)
+    except ExportError:
+        raise
+    except Exception as error:
+        raise ExportError(
+            f"ONNX Runtime cannot convert {path.name} to {precision}: {error}\nExport it in fp32."
+        ) from error
+    return lowered, f"{layers} of {sum(map(is_layer, model.graph))} layers"
+
+
+def _read(path: Path) -> ir.Model:
+    """The graph with a type for each value and a name for each node, which the tools go by."""
+    model = ir.external_data.load_to_model(ir.load(path))
+    if model.opset_imports[""] < _LOWEST_OPSET:
+        upgraded = onnx.version_converter.convert_version(ir.to_proto(model), _LOWEST_OPSET)
+        model = ir.from_proto(upgraded)
+    passes.LiftConstantsToInitializersPass()(model)
+    passes.NameFixPass()(model)
+    return passes.ShapeInferencePass(strict_mode=False)(model).model
+
+
+def _open(manifest: Manifest, files: Mapping[str, bytes]) -> Model:
+    try:
+        model = Model(Bundle(manifest, dict(files), ""), CPU)
+        if manifest.sampler:
+            model.monte_carlo()
+    except Exception as error:
+        raise ExportError(
+            f"ONNX Runtime cannot load the converted graph: {error}\nExport it in fp32."
+        ) from error
+    return model
