@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from .graphs import constant_of
+from .graphs import constant_of, operands
 from .ranges import is_float
 
 _LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN"}
@@ -33,12 +33,12 @@ def _is_embedding(node: ir.Node) -> bool:
 def find_trunk(graph: ir.Graph) -> Trunk:
     after: set[ir.Value] = set()
     for node in graph:
-        if is_layer(node) or _is_embedding(node) or not after.isdisjoint(node.inputs):
+        if is_layer(node) or _is_embedding(node) or not after.isdisjoint(operands(node)):
             after.update(filter(is_float, node.outputs))
     before: set[ir.Value] = set()
     for node in reversed(graph):
         if is_layer(node) or not before.isdisjoint(node.outputs):
-            before.update(value for value in node.inputs if value and is_float(value))
+            before.update(filter(is_float, operands(node)))
     between = after & before
     nodes = [node for node in graph if is_layer(node) or not between.isdisjoint(node.outputs)]
     return Trunk(nodes, after, before)
