@@ -19,7 +19,9 @@ def load_source(request: Request) -> Source:
     if request.weights_key is not None and request.weights is None:
         raise ExportError("--weights-key chooses among the weights of --weights FILE. Pass both.")
     if (scheme == "hf" or request.tokenizer) and find_spec("transformers") is None:
-        raise ExportError("hf: and --tokenizer need transformers: pip install 'transformers>=5'.")
+        raise ExportError(
+            'hf: and --tokenizer need transformers. In a checkout, run: pip install ".[hf]"'
+        )
 
     if colon and scheme in _HUBS:
         source = import_module(f".{_HUBS[scheme]}", __name__).load(name, request)
