@@ -79,6 +79,12 @@ def _import(location: str) -> ModuleType:
         found = sys.modules[top].__spec__ if top in sys.modules else importlib.util.find_spec(top)
         if found and root / top in _homes(found):
             return importlib.import_module(name)
+        if len(parts) > 1:
+            # Its package's name is taken, so the package is imported under another.
+            package = ModuleType(f"_dropserve_source_{top}")
+            package.__path__ = [str(root / top)]
+            sys.modules[package.__name__] = package
+            return importlib.import_module(".".join([package.__name__, *parts[1:]]))
     # The file's name is another module's too, or no module's.
     return _run(f"_dropserve_source_{path.stem.replace('.', '_')}", path, register=True)
 

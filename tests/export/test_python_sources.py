@@ -99,18 +99,19 @@ def test_random_weights_are_exported_only_on_request(code, name, fresh):
 @pytest.mark.parametrize(
     ("source", "statement", "package"),
     [
-        ("project/nets/main.py", "from parts import build", False),
-        ("project/nets/main.py", "from .parts import build", True),
-        ("project/nets/main.py", "from .parts import build", False),
-        ("project/nets/main.py", "from nets.parts import build", True),
-        ("project/nets/main.py", "from project.nets.parts import build", False),
-        ("project/nets/random.py", "from parts import build", False),
-        ("project/nets/net-v1.2.py", "from parts import build", False),
-        ("project.nets.main", "from .parts import build", True),
+        ("project/own_nets/main.py", "from parts import build", False),
+        ("project/own_nets/main.py", "from .parts import build", True),
+        ("project/own_nets/main.py", "from .parts import build", False),
+        ("project/own_nets/main.py", "from own_nets.parts import build", True),
+        ("project/own_nets/main.py", "from project.own_nets.parts import build", False),
+        ("project/own_nets/random.py", "from parts import build", False),
+        ("project/own_nets/net-v1.2.py", "from parts import build", False),
+        ("project/json/main.py", "from .parts import build", False),
+        ("project.own_nets.main", "from .parts import build", True),
     ],
 )
 def test_a_file_imports_its_siblings(tmp_path, monkeypatch, source, statement, package):
-    folder = tmp_path / "project" / "nets"
+    folder = tmp_path / "project" / ("json" if "json" in source else "own_nets")
     folder.mkdir(parents=True)
     (folder / "parts.py").write_text("import torch\ndef build(): return torch.nn.Dropout(0.125)")
     (tmp_path / source if "/" in source else folder / "main.py").write_text(statement)
