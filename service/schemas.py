@@ -28,8 +28,17 @@ def _list(items: Schema, **more: Any) -> Schema:
 
 
 def _object(required: Schema, optional: Schema | None = None) -> Schema:
-    schema = {**OBJECT, "properties": required | (optional or {}), "additionalProperties": False}
+    properties = required | {name: _or_null(one) for name, one in (optional or {}).items()}
+    schema = {**OBJECT, "properties": properties, "additionalProperties": False}
     return {**schema, "required": list(required)} if required else schema
+
+
+def _or_null(schema: Schema) -> Schema:
+    """A null is the same as a key left out."""
+    if "anyOf" in schema:
+        return {"anyOf": [*map(_or_null, schema["anyOf"])]}
+    choices = {"enum": [*schema["enum"], None]} if "enum" in schema else {}
+    return {**schema, **choices, "nullable": True} if schema else schema
 
 
 def either(choices: Sequence[Schema]) -> Schema:
@@ -116,7 +125,7 @@ def v2_request(served: Served, known: Schema) -> Schema:
         {"inputs": _list(tensor, minItems=1)},
         {
             "id": _TEXT,
-            "model_name": {},
+            "model_name": _one_of([served.name]),
             "parameters": _object({}, known | more),
             "outputs": _list(_object({"name": _TEXT}, {"parameters": how})),
         },

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ..runtime.bundle import read_manifest
@@ -42,6 +43,15 @@ def listen(host: str, port: int, *, may_be_public: bool) -> socket.socket:
         raise StartError(
             f"Cannot listen on {host}:{port} ({cause}): choose another --port or --host."
         ) from None
+
+
+def allow_many_connections() -> None:
+    """A shell's usual 1,024 files would reset callers before the queue could answer them 503."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _shares_gpus(device: str) -> bool:

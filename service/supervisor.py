@@ -19,7 +19,13 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from .settings import Settings, StartError
-from .startup import default_threads, default_workers, listen, require_servable
+from .startup import (
+    allow_many_connections,
+    default_threads,
+    default_workers,
+    listen,
+    require_servable,
+)
 from .worker import configure_logging, work
 
 logger = logging.getLogger("dropserve")
@@ -55,6 +61,7 @@ def serve(
     ):
         require_servable(folders.values(), settings.device)
         configure_logging()
+        allow_many_connections()
         count = workers or default_workers(settings.device)
         threads = settings.threads or default_threads(count)
         settings = replace(settings, threads=threads, spares=Path(scratch, "spares"))

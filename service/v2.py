@@ -74,6 +74,8 @@ def decode(
     view = memoryview(body)
     request = parse_object(view[:split])
     require_known(request, KEYS, "key")
+    if request.get("model_name") not in (None, name):
+        raise InputError("model_name must be the model that the URL names.")
     given = parameters_of(request, PARAMETERS)
     sampled = given.get("samples") is not None
     if given and not sampled and (idle := [name for name in ENSEMBLE_OPTIONS if name in given]):
