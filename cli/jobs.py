@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+LABEL_OPTIONS = ("label", "head", "ignore")
+
 
 def configure_job(parser: argparse.ArgumentParser, result: str, meaning: str) -> None:
     parser.add_argument("bundle", metavar="DIR", type=Path, help="the bundle's folder")

@@ -9,7 +9,7 @@ from ..runtime.errors import DropserveError
 
 # Each is a module here with `configure(parser)` and `run(args)`. It imports anything heavy
 # inside `run`, so that `--help` stays quick.
-COMMANDS = ("export", "check", "serve", "score", "demo")
+COMMANDS = ("export", "check", "serve", "score", "evaluate", "calibrate", "demo")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -81,7 +81,7 @@ def _attempt(
         raise DeviceError(f"No node of the Ray cluster has {threads} CPUs. Lower --threads.")
     actors = gpus or room
 
-    start = ray.data.from_items([{"done": done}])
+    start: Any = ray.data.from_items([{"done": done}])
     context = start.context
     context.execution_options.preserve_order = True
     # Each batch is a block, and so a task, of its own.

@@ -49,7 +49,8 @@ def open_csv(path: Path, wanted: Collection[str], *, typed: bool) -> Data:
     )
     decimal = "," if commas else "."
 
-    rows, last_line, empty = 0, 0, []
+    empty: list[int] = []
+    rows = last_line = 0
     for last_line, _ in _records(layout, empty):  # noqa: B007
         rows += 1
     gaps = [line for line in empty if line < last_line]

@@ -79,7 +79,8 @@ def _open_images(folder: Path, manifest: Manifest) -> Data:
     def fail(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
 
-    found, others = [], []
+    found: list[str] = []
+    others: list[str] = []
     for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
         for name in names:

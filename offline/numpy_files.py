@@ -84,7 +84,7 @@ def _opened(
 
 def _read(path: Path, stored: Mapping[str, _Stored], rows: int, size: int) -> Iterator[Chunk]:
     for parts in zip(*(_parts(path, array, rows, size) for array in stored.values()), strict=True):
-        columns = {}
+        columns: dict[str, pa.Array] = {}
         for name, part in zip(stored, parts, strict=True):
             arrays = {field: part[field] for field in part.dtype.names or ()} or {name: part}
             columns |= {field: to_column(array) for field, array in arrays.items()}

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from tqdm import tqdm
 
 from ..runtime.errors import InputError
 from ..runtime.manifest import Tensor
@@ -45,7 +46,8 @@ def run_rows(
     """
     rows = np.arange(len(batch)) if rows is None else rows
     if plan.match.kind == "text":
-        lengths = np.array([len(str(item)) for item in _texts(plan, take(batch.table, rows))])
+        columns = [batch.table[name].to_pylist() for name in plan.match.columns[0]]
+        lengths = [sum(len(str(column[row])) for column in columns) for row in rows]
         rows = rows[np.argsort(lengths, kind="stable")]
     groups = deque(rows[k : k + plan.run_rows] for k in range(0, len(rows), plan.run_rows))
     while groups:
@@ -81,6 +83,12 @@ def in_order(
         pool.shutdown(cancel_futures=True)
 
 
+def progress_bar(total: int, title: str, shown: bool, unit: str = "rows") -> tqdm:
+    # A log keeps every redraw, so it gets few.
+    pause = 0.1 if os.isatty(2) else 10
+    return tqdm(desc=title, total=total, unit=f" {unit}", disable=not shown, mininterval=pause)
+
+
 def take(table: pa.Table, rows: np.ndarray) -> pa.Table:
     return table.slice(rows[0], len(rows)) if (np.diff(rows) == 1).all() else table.take(rows)
 
@@ -114,7 +122,7 @@ def _inputs(model: Model, plan: Plan, batch: Batch, rows: np.ndarray) -> Any:
 def _texts(plan: Plan, table: pa.Table) -> list[list[str]]:
     columns = [to_values(plain(table[name])) for name in plan.match.columns[0]]
     if any(isinstance(cell, list | dict | bytes) for column in columns for cell in column):
-        raise InputError(f"{plan.path}: {plan.match.columns[0][0]!r} holds more than text.")
+        raise InputError("It holds a list, an object or bytes, where text is expected.")
     rows = zip(*columns, strict=True)
     return [["" if cell is None else str(cell) for cell in cells] for cells in rows]
 

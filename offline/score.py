@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from tqdm import tqdm
@@ -19,7 +20,7 @@ from .batches import Source, open_source
 from .cluster import Cluster, score_on_cluster
 from .formats import PATH
 from .results import value_names
-from .running import BadRow, in_order
+from .running import BadRow, in_order, progress_bar
 from .scorer import Job, Scored, Scorer
 from .writers import SUFFIXES, staged_file, write
 
@@ -64,7 +65,12 @@ def score(
     if target.exists() and os.path.exists(data) and target.samefile(data):
         raise InputError(f"{target} is the input itself. Choose another name for the result.")
     manifest = read_manifest(bundle)
-    given = {"samples": samples, "seed": seed, "fields": fields, "coverage": coverage}
+    given: dict[str, Any] = {
+        "samples": samples,
+        "seed": seed,
+        "fields": fields,
+        "coverage": coverage,
+    }
     given = {name: value for name, value in given.items() if value is not None}
     options = Options(**default_ensemble(manifest) | given) if given else None
     typed = suffix in (".parquet", ".jsonl")
@@ -83,12 +89,6 @@ def score(
         with closing(scored), progress_bar(source.data.rows, "Scoring", progress) as bar:
             write(path, suffix, _tables(_counted(scored, summary, bar), job, prefix), classes)
     return summary
-
-
-def progress_bar(rows: int, title: str, shown: bool) -> tqdm:
-    # A log keeps every redraw, so it gets few.
-    pause = 0.1 if os.isatty(2) else 10
-    return tqdm(desc=title, total=rows, unit=" rows", disable=not shown, mininterval=pause)
 
 
 def _kept(source: Source, *, arrays: bool) -> tuple[str, ...]:

@@ -48,7 +48,8 @@ class Scorer:
 
     def __call__(self, batch: Batch) -> Scored:
         job = self._job
-        tables, causes = [], {}
+        tables: list[pa.Table] = []
+        causes = {}
         places, filled = np.full(len(batch), -1), 0
         groups = run_rows(self._model, job.plan, batch, self._answer, truncate=job.truncate)
         for rows, result in groups:

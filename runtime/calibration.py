@@ -53,8 +53,8 @@ def require_fitted(manifest: Manifest, options: Options) -> None:
             f"seed={calibration.seed}, with no tolerance. Ask for that one, or calibrate for "
             "another with --samples and --seed."
         )
-    most = min(len(fit.thresholds) for fit in fits)
-    if options.coverage is not None and _level(options.coverage) > most:
+    if options.coverage and None in [threshold_for(fit, options.coverage) for fit in fits]:
+        most = min(len(fit.thresholds) for fit in fits)
         advice = " Calibrate on more rows." if most < LEVELS - 1 else ""
         raise InputError(f"This calibration supports a coverage of up to {most / LEVELS}.{advice}")
 
@@ -67,7 +67,7 @@ def calibrated(
     mean, variance = estimate.mean, estimate.variance
     assert mean is not None
     assert variance is not None
-    threshold = None if coverage is None else fit.thresholds[_level(coverage) - 1]
+    threshold = None if coverage is None else threshold_for(fit, coverage)
     if output.activation is None:
         shape = [size if isinstance(size, int) else 1 for size in output.shape]
         noise = np.array(fit.noise_variance, variance.dtype)
@@ -96,5 +96,7 @@ def class_scores(mean: np.ndarray, output: Output) -> np.ndarray:
     return np.concatenate([mean - 1, -mean], output.class_axis)
 
 
-def _level(coverage: float) -> int:
-    return max(1, math.ceil(round(coverage * LEVELS, 6)))
+def threshold_for(fit: Fit, coverage: float) -> float | None:
+    """That of the next level up, or None where the calibration had too few rows for it."""
+    level = max(1, math.ceil(round(coverage * LEVELS, 6)))
+    return fit.thresholds[level - 1] if level <= len(fit.thresholds) else None

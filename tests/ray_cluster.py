@@ -3,6 +3,8 @@
 It prints its address, kills the second node at the first line of input, and stops at the end of it.
 """
 
+import os
+import secrets
 import sys
 
 ENVIRONMENT = {
@@ -10,11 +12,13 @@ ENVIRONMENT = {
     "RAY_DATA_USAGE_DISABLED": "1",
     # Otherwise Ray finds its address by a route to a public DNS server, and listens there.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "RAY_AUTH_MODE": "disabled",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
 }
 
 
 def main(folder):
+    os.environ["RAY_TMPDIR"] = folder
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
@@ -25,8 +29,8 @@ def main(folder):
     # Without a count of none, an accelerator's type is also looked up in cloud metadata.
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "resources": {"TPU": 0}}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-    head = {"include_dashboard": False, "no_monitor": True, "temp_dir": folder}
-    cluster = Cluster(enable_token_auth=False)
+    head = {"include_dashboard": False, "no_monitor": True}
+    cluster = Cluster()
     try:
         cluster.add_node(**node, **head, _system_config=quick)
         second = cluster.add_node(**node)

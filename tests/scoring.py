@@ -139,3 +139,14 @@ def features(rows, seed=0):
 
 def run(*arguments):
     return main([*map(str, arguments), "--quiet", "--threads", "1"])
+
+
+def labelled(rows, seed):
+    """Inputs, and labels for each of `Heads`: its logits are three times too sure of them."""
+    x, random = features(rows, seed), np.random.default_rng(seed + 100)
+    plain = model(heads()).predict(x)
+    kind = (plain["kind"] / 3 + random.gumbel(size=(rows, 3))).argmax(axis=1)
+    yes = (plain["yes"] / 3 > random.logistic(size=rows)).astype(int)
+    tags = plain["tags"] / 3 > random.logistic(size=(rows, 2))
+    size = plain["size"] + random.normal(size=(rows, 2)) * [0.5, 2]
+    return dict(zip(("x", *TASKS), (x, kind, kind, yes, yes, tags, size), strict=True))

@@ -1,0 +1,26 @@
+"""Fit a temperature or noise, and conformal thresholds, on held-out data; write a new bundle."""
+
+import argparse
+
+from .jobs import LABEL_OPTIONS, configure_job, configure_labels, job_options, warn
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    configure_job(parser, "NEW_DIR", "the calibrated bundle's folder")
+    configure_labels(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ..offline.calibrate import calibrate
+    from ..runtime.calibration import LEVELS
+
+    fitted = calibrate(args.bundle, args.data, args.output, **job_options(args, *LABEL_OPTIONS))
+    warn(fitted.notes)
+    fit, ensemble = fitted.fit, fitted.calibration
+    found = f"Temperature {fit.temperature:.3g}"
+    if noises := [f"{noise**0.5:.3g}" for noise in fit.noise_variance]:
+        found = f"Noise of standard deviation {', '.join(noises[:8] + ['...'] * (len(noises) > 8))}"
+    print(f"{found}, from {fitted.fit_rows:,} rows.")
+    most = len(fit.thresholds) / LEVELS
+    print(f"Thresholds for a coverage of up to {most}, from the other {fitted.threshold_rows:,}.")
+    print(f"Wrote {args.output}, for {ensemble.samples} samples of seed {ensemble.seed}.")

@@ -1,0 +1,242 @@
+"""Fit a calibration on held-out rows, and write it into a new bundle."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, logsumexp
+from scipy.stats import norm
+
+from ..runtime.bundle import Bundle, read_bundle, staged, write_manifest
+from ..runtime.calibration import LEVELS
+from ..runtime.errors import InputError, UncertaintyUnavailableError
+from ..runtime.manifest import Calibration, Fit, Output
+from ..runtime.model import Model, finish, open_bundle
+from ..runtime.options import Options
+from ..runtime.session import Arrays
+from ..runtime.statistics import Estimate
+from .answers import (
+    aligned,
+    classes_last,
+    conformal_scores,
+    noise_count,
+    pick,
+    plain_answer,
+    sampled_answer,
+)
+from .batches import Source
+from .labelled import Settings, each_group, random_rows
+from .results import rows_first
+from .truth import Target, class_count
+
+MIN_ROWS = 30
+# The most logits, and the most scores, that are held. Beyond them, positions are sampled.
+MAX_LOGITS = 1 << 24
+MAX_SCORES = 1 << 21
+TEMPERATURES = (0.02, 50)
+
+
+@dataclass(frozen=True)
+class Fitted:
+    output: Output
+    fit: Fit
+    calibration: Calibration
+    # The rows that gave the temperature or noise, and the others, which gave the thresholds.
+    fit_rows: int
+    threshold_rows: int
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class _Job:
+    bundle: Bundle
+    source: Source
+    target: Target
+    options: Options
+    settings: Settings
+
+    def model(self, **changes: Any) -> Model:
+        bundle = replace(self.bundle, manifest=self.bundle.manifest.model_copy(update=changes))
+        return open_bundle(bundle, self.settings.device, self.settings.threads, "The bundle")
+
+    def gather(
+        self,
+        title: str,
+        model: Model,
+        chosen: np.ndarray,
+        most: int,
+        columns: Callable[[Estimate, np.ndarray], list[np.ndarray]],
+        *,
+        samples: bool = False,
+    ) -> list[np.ndarray]:
+        """`columns` gives arrays of [rows, positions, ...], the first NaN where there is no label.
+
+        Join about `most` labelled positions of each, and add weights that sum to one in each row.
+        """
+        options, sampler = replace(self.options, return_samples=samples), model.monte_carlo()
+        sampler.check(options)
+
+        def compute(arrays: Arrays, truth: np.ndarray) -> list[np.ndarray]:
+            return columns(finish(sampler.steps(arrays, options))[self.target.output.name], truth)
+
+        source = self.source
+        if samples:
+            rows = max(1, source.plan.run_rows * 16 // options.samples)
+            source = replace(
+                source, plan=replace(source.plan, run_rows=min(rows, source.plan.run_rows))
+            )
+        each, random, parts = max(1, most // chosen.sum()), np.random.default_rng(0), []
+        for group in each_group(title, model, source, self.target, compute, self.settings, chosen):
+            kept = ~np.isnan(group.result[0])
+            for row in np.flatnonzero(kept.sum(axis=1) > each):
+                kept[row, random.permutation(np.flatnonzero(kept[row]))[each:]] = False
+            counts = kept.sum(axis=1)
+            weights = 1 / counts.repeat(counts)
+            parts.append([*(array[kept] for array in group.result), weights])
+        joined = [np.concatenate(part) for part in zip(*parts, strict=True)]
+        if joined[-1].sum() < MIN_ROWS // 6:
+            raise InputError(f"Too few rows of {source.data.path} have a label to calibrate on.")
+        return joined
+
+
+def calibrate(
+    bundle: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    **options: Any,
+) -> Fitted:
+    """Write a copy of the bundle that is calibrated for one ensemble. `options` are `Settings`."""
+    settings, original = Settings(**options), read_bundle(bundle)
+    manifest = original.manifest
+    if manifest.sampler is None:
+        raise UncertaintyUnavailableError(manifest.no_sampler_reason)
+    if Path(destination).resolve() == Path(bundle).resolve():
+        raise InputError("A calibration is written as a new bundle. Choose another folder.")
+    source = settings.open(data, manifest)
+    target, ensemble = settings.target(source, manifest), settings.ensemble(manifest)
+    output, total = target.output, source.data.rows
+    if total < MIN_ROWS:
+        raise InputError(f"{data} has {total} rows, and a calibration needs at least {MIN_ROWS}.")
+    notes = [*source.data.notes, *target.notes]
+    others = {}
+    if old := manifest.calibration:
+        others = {name: fit for name, fit in old.outputs.items() if name != output.name}
+        if others and (old.samples, old.seed) != (ensemble.samples, ensemble.seed):
+            notes.append(f"Left out, being for another ensemble: the fit of {', '.join(others)}.")
+            others = {}
+
+    def record(fit: Fit) -> Calibration:
+        outputs = others | {output.name: fit}
+        return Calibration(samples=ensemble.samples, seed=ensemble.seed, outputs=outputs)
+
+    job = _Job(original, source, target, ensemble, settings)
+    with staged(destination) as folder:
+        # The thresholds keep their promise only on rows that nothing else was fitted to.
+        most = MAX_LOGITS // (ensemble.samples * (class_count(output) or 1))
+        first = random_rows(total, min(total // 3, max(most, MIN_ROWS)))
+        fit = _temperature(job, first, most) if output.activation else _noise(job, first)
+        thresholds = _thresholds(job, job.model(calibration=record(fit)), ~first)
+        fit = fit.model_copy(update={"thresholds": thresholds})
+        for name, content in original.files.items():
+            (folder / name).write_bytes(content)
+        write_manifest(folder, manifest.model_copy(update={"calibration": record(fit)}))
+    return Fitted(output, fit, record(fit), int(first.sum()), int((~first).sum()), tuple(notes))
+
+
+def _temperature(job: _Job, chosen: np.ndarray, most: int) -> Fit:
+    """The one that makes the ensemble's mean likeliest."""
+    output = job.target.output
+
+    def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
+        assert estimate.mean is not None
+        assert estimate.samples is not None
+        answer = plain_answer(estimate.mean, output)
+        logits = [_logits(raw, output).reshape(answer.value.shape) for raw in estimate.samples]
+        return [aligned(truth, answer), np.stack(logits, axis=2)]
+
+    # Without its activation the runtime gives logits, which do not saturate as probabilities do.
+    bare = tuple(o.model_copy(update={"activation": None}) for o in job.bundle.manifest.outputs)
+    model = job.model(outputs=bare, calibration=None)
+    truth, logits, weights = job.gather("Temperature", model, chosen, most, columns, samples=True)
+    # Platt's smoothing: where every row is right, the likeliest temperature would be zero.
+    doubt = 1 / (len(truth) + 2)
+
+    def loss(temperature: float) -> float:
+        log_mean = logsumexp(log_softmax(logits / np.float32(temperature), axis=2), axis=1)
+        # A class that the network masks out has no likelihood at any temperature.
+        possible = np.where(logits.max(axis=1) > -1e4, log_mean, 0).mean(axis=1)
+        return -np.average((1 - doubt) * pick(log_mean, truth) + doubt * possible, weights=weights)
+
+    return Fit(temperature=_minimise(loss, *TEMPERATURES))
+
+
+def _logits(raw: np.ndarray, output: Output) -> np.ndarray:
+    """One sample's logits with the classes last. A sigmoid is a softmax of two."""
+    if output.activation == "softmax":
+        values = classes_last(raw, output)
+    else:
+        yes = rows_first(raw, output)
+        values = np.stack([1 - yes if output.activated else np.zeros_like(yes), yes], -1)
+    return np.log(np.maximum(values, 1e-37)) if output.activated else values
+
+
+def _noise(job: _Job, chosen: np.ndarray) -> Fit:
+    """The variance that, added to the ensemble's, makes the errors likeliest under a normal law."""
+    output = job.target.output
+    count = noise_count(output)
+
+    def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
+        answer = sampled_answer(estimate, output)
+        errors = aligned(truth, answer) - answer.value
+        which = np.broadcast_to(np.arange(errors.shape[1]) % count, errors.shape)
+        return [errors, answer.doubts["variance"], which]
+
+    model = job.model(calibration=None)
+    errors, variances, which, _ = job.gather("Noise", model, chosen, MAX_SCORES, columns)
+
+    def likeliest(error: np.ndarray, variance: np.ndarray) -> float:
+        if not error.size:
+            raise InputError(f"A value of {output.name!r} has too few labels to calibrate on.")
+        most = max(float(np.mean(error**2)), 1e-20)
+        return _minimise(
+            lambda noise: -norm.logpdf(error, scale=np.sqrt(variance + noise)).mean(),
+            most * 1e-6,
+            most * 10,
+        )
+
+    noises = [likeliest(errors[which == k], variances[which == k]) for k in range(count)]
+    return Fit(noise_variance=tuple(noises))
+
+
+def _minimise(loss: Callable[[float], float], low: float, high: float) -> float:
+    bounds = math.log(low), math.log(high)
+    best = minimize_scalar(lambda x: loss(math.exp(x)), bounds=bounds, options={"xatol": 1e-3})
+    return math.exp(best.x)
+
+
+def _thresholds(job: _Job, model: Model, chosen: np.ndarray) -> tuple[float, ...]:
+    output = job.target.output
+
+    def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
+        answer = sampled_answer(estimate, output)
+        return [conformal_scores(answer, aligned(truth, answer), output)]
+
+    return conformal_thresholds(*job.gather("Thresholds", model, chosen, MAX_SCORES, columns))
+
+
+def conformal_thresholds(scores: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
+    """For each coverage c that n rows can vouch for, the score with c(n + 1) rows at or below it.
+
+    The positions of one row are not independent, so together they weigh one.
+    """
+    order = np.argsort(scores)
+    below = weights[order].cumsum()
+    rows = round(below[-1])
+    needed = np.arange(1, LEVELS) * (rows + 1) / LEVELS
+    places = below.searchsorted(needed[needed <= rows] - 1e-6)
+    return tuple(scores[order[places.clip(max=len(order) - 1)]].tolist())

@@ -1,0 +1,114 @@
+"""Go through a data set with a model, beside its labels."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from ..runtime.calibration import default_ensemble
+from ..runtime.errors import InputError
+from ..runtime.manifest import Manifest
+from ..runtime.model import Model
+from ..runtime.options import Options
+from ..runtime.session import Arrays
+from .batches import Batch, Source, open_source
+from .formats import LABEL
+from .running import bad_row, in_order, progress_bar, run_rows, take
+from .truth import Target, choose_head, find_target, read_truth
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of `evaluate` and `calibrate`, as docs/evaluation.md describes them."""
+
+    samples: int | None = None
+    seed: int | None = None
+    label: str | Sequence[str] = ()
+    head: str | None = None
+    ignore: str | float | None = None
+    columns: Sequence[str] = ()
+    truncate: bool = False
+    batch_size: int | None = None
+    device: str = "auto"
+    threads: int | None = None
+    progress: bool = False
+
+    def ensemble(self, manifest: Manifest) -> Options:
+        default = default_ensemble(manifest)
+        return Options(
+            default["samples"] if self.samples is None else self.samples,
+            default["seed"] if self.seed is None else self.seed,
+        )
+
+    @property
+    def label_names(self) -> Sequence[str]:
+        return [self.label] if isinstance(self.label, str) else self.label
+
+    def open(self, path: str | os.PathLike[str], manifest: Manifest) -> Source:
+        labels = self.label_names or [LABEL]
+        return open_source(
+            path, manifest, columns=self.columns, labels=labels, batch_size=self.batch_size
+        )
+
+    def target(self, source: Source, manifest: Manifest) -> Target:
+        ignore = None if self.ignore is None else str(self.ignore)
+        return find_target(source, choose_head(manifest, self.head), self.label_names, ignore)
+
+
+@dataclass(frozen=True)
+class Group(Generic[Result]):
+    """Rows that ran together."""
+
+    # Their indices in the data set, and their inputs.
+    rows: np.ndarray
+    arrays: Arrays
+    result: Result
+    name: Callable[[int], str]
+
+
+def each_group(
+    title: str,
+    model: Model,
+    source: Source,
+    target: Target | None,
+    compute: Callable[[Arrays, np.ndarray], Result],
+    settings: Settings,
+    chosen: np.ndarray | None = None,
+) -> Iterator[Group[Result]]:
+    """What `compute` makes of inputs and their labels, for the rows that the mask `chosen` marks.
+
+    A measure that left a bad row out would be of other data, so the first one ends the pass.
+    """
+    plan, turn = source.plan, threading.Lock()
+    mask = np.ones(source.data.rows, bool) if chosen is None else chosen
+
+    def work(batch: Batch) -> list[Group[Result]]:
+        def run(arrays: Arrays, rows: np.ndarray) -> Group[Result]:
+            truth = read_truth(take(batch.table, rows), target) if target else np.empty(0)
+            with turn:
+                result = compute(arrays, truth)
+            return Group(batch.first + rows, arrays, result, lambda k: plan.name(batch, rows[k]))
+
+        groups = []
+        rows = np.flatnonzero(mask[batch.first : batch.first + len(batch)])
+        for some, group in run_rows(model, plan, batch, run, truncate=settings.truncate, rows=rows):
+            if isinstance(group, InputError):
+                raise bad_row(plan, batch, some[0], group)
+            groups.append(group)
+        return groups
+
+    with progress_bar(int(mask.sum()), title, settings.progress) as bar:
+        for groups in in_order(work, source.batches(), plan, settings.threads):
+            for group in groups:
+                bar.update(len(group.rows))
+                yield group
+
+
+def random_rows(total: int, count: int) -> np.ndarray:
+    """A mask that is always the same. Files are often sorted by class, so the head will not do."""
+    return np.random.default_rng(0).permutation(total) < count

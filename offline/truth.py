@@ -1,0 +1,152 @@
+"""Read the labels that one output of a model is judged against."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..runtime.calibration import is_binary
+from ..runtime.errors import InputError
+from ..runtime.manifest import Manifest, Output
+from .batches import Source
+from .cells import innermost, is_text, plain
+from .data import folded
+from .formats import LABEL
+from .matching import find, listed, resolve
+from .running import numbers
+
+
+@dataclass(frozen=True)
+class Target:
+    output: Output
+    columns: tuple[str, ...]
+    # The classes' names in order, where they are known.
+    classes: tuple[str, ...]
+    ignore: str | None
+    decimal: str
+    notes: tuple[str, ...] = ()
+
+
+def choose_head(manifest: Manifest, name: str | None) -> Output:
+    heads = {output.name: output for output in manifest.outputs if output.task}
+    if not heads:
+        raise InputError(
+            "The bundle does not say what its outputs mean. Export it with --task classification, "
+            "multilabel or regression."
+        )
+    if name is None and len(heads) == 1:
+        return next(iter(heads.values()))
+    if name not in heads:
+        raise InputError(f"Choose the labels' output with --head, from: {listed([*heads])}.")
+    return heads[name]
+
+
+def class_count(output: Output) -> int | None:
+    """How many classes a position may have. Each label of a multilabel output is a position."""
+    if output.activation != "softmax":
+        return 2
+    size = output.shape[output.class_axis or 0]
+    return size if isinstance(size, int) else None
+
+
+def find_target(source: Source, output: Output, asked: Sequence[str], ignore: str | None) -> Target:
+    data, classes = source.data, output.labels or ()
+    if not asked and find(data, LABEL) is None:
+        if output.task != "multilabel" or not classes:
+            advice = "Put each image in a folder named after its class."
+            raise InputError(
+                f"{data.path} has no {LABEL!r}. It has: {listed(data.names)}. "
+                + (advice if data.path.is_dir() else "Name the labels with --label NAME.")
+            )
+        asked = classes
+    columns = resolve(data, asked or [LABEL])
+    if fed := [name for group in source.plan.match.columns for name in group if name in columns]:
+        raise InputError(f"{fed[0]!r} cannot be both an input of the model and its label.")
+    if output.task != "classification":
+        classes = ()
+    elif is_binary(output) and len(classes) == 1:
+        classes = (f"not {classes[0]}", *classes)
+
+    notes = []
+    if data.path.is_dir() and output.task == "classification":
+        table, _ = next(data.read(data.rows))
+        folders = sorted(table[columns[0]].drop_null().unique().to_pylist())
+        named = set(map(folded, folders)) & set(map(folded, classes))
+        if not named and all(map(str.isdigit, folders)):
+            notes.append("The folders' names are taken as class indices.")
+        elif not named and len(folders) == class_count(output):
+            classes = tuple(folders)
+            notes.append(f"The classes are taken to be the folders, sorted: {listed(folders, 5)}.")
+    return Target(output, columns, classes, ignore, data.decimal, tuple(notes))
+
+
+def read_truth(table: pa.Table, target: Target) -> np.ndarray:
+    """Values or class indices with the rows first, and NaN where a label is to be ignored."""
+    columns = [_column(table, name, target) for name in target.columns]
+    if len({column.shape for column in columns}) > 1:
+        raise InputError("The label columns differ in shape.")
+    return columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
+
+
+def _column(table: pa.Table, name: str, target: Target) -> np.ndarray:
+    try:
+        cells, shape = innermost(plain(table[name]))
+    except InputError as error:
+        raise InputError(f"{name!r} {error}.") from None
+    words = is_text(cells.type) and not pc.starts_with(cells.cast(pa.string()), "[").true_count
+    if target.output.activation and words:
+        values = np.array([cell or "" for cell in cells.to_pylist()]).reshape(shape)
+    else:
+        values = numbers(table, name, target.decimal, finite=False).astype(np.float64)
+    if target.output.activation is None:
+        ignored = _is_ignored(values, target.ignore)
+        if not np.isfinite(values[~ignored]).all():
+            raise InputError(f"{name!r} is empty, or holds NaN or infinity.")
+        return np.where(ignored, np.nan, values)
+    distinct, places = np.unique(values, return_inverse=True)
+    known = {folded(label): k for k, label in enumerate(target.classes)}
+    known |= {label: k for k, label in enumerate(target.classes)}
+    indices = [_class_index(value, known, target) for value in distinct.tolist()]
+    return np.array(indices)[places].reshape(values.shape)
+
+
+def _is_ignored(values: np.ndarray, ignore: str | None) -> np.ndarray:
+    number = _number(ignore or "")
+    if number is None:
+        return np.zeros(values.shape, bool)
+    return np.isnan(values) if np.isnan(number) else values == number
+
+
+def _class_index(value: str | float, known: dict[str, int], target: Target) -> float:
+    text = value.strip() if isinstance(value, str) else f"{value:.15g}"
+    number = _number({"true": "1", "false": "0"}.get(text.lower(), text))
+    spellings = [text, folded(text)] + ([] if number is None else [f"{number:.15g}"])
+    if target.ignore in spellings:
+        return np.nan
+    for spelling in spellings:
+        if spelling in known:
+            return known[spelling]
+    count = class_count(target.output)
+    # Where the classes are named by numbers, a number that names none is not an index.
+    numbered = target.classes and all(_number(label) is not None for label in target.classes)
+    if number is not None and not numbered and number.is_integer():  # noqa: SIM102
+        if 0 <= number < (count or np.inf):
+            return number
+    choices = f"the indices 0 to {count - 1}" if count else "indices from 0"
+    if target.classes:
+        choices = listed(target.classes, 10) + ("" if numbered else f", or {choices}")
+    elif number is None:
+        choices += "; export the model with --labels to name them"
+    raise InputError(
+        f"The label {text[:60]!r} is not one of the classes: {choices}. If it marks a position "
+        "without a label, pass it as --ignore."
+    )
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
