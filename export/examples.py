@@ -19,11 +19,12 @@ from ..runtime.session import Arrays
 MOST_ROWS = 512
 # A quarter of the rows is held out, once there are this many.
 FEWEST_ROWS = 8
-# In elements: the inputs of a batch, and one row's widest activation in a calibration run.
+# In elements: the inputs of a batch, and the widest activation of a calibration run.
 _BATCH_SIZE = 1 << 11
-_RUN_WIDTH = 1 << 22
+_RUN_WIDTH = 1 << 21
 _BATCH_ROWS = 16
-_SAMPLES_PER_BATCH = 4
+_SAMPLES_PER_ROW = 4
+_FEWEST_SAMPLES = 128
 
 
 @dataclass(frozen=True)
@@ -71,18 +72,20 @@ def varied_ensemble(sites: Sequence[Site], samples: int, seed: int) -> Ensemble:
 
 
 def noisy_feeds(batches: Sequence[Arrays], manifest: Manifest) -> Iterator[Arrays]:
-    """The sampler's inputs under its real noise, with other sub-networks for each batch."""
-    sampler = manifest.sampler
+    """The sampler's inputs under its real noise, with other sub-networks for each row."""
+    sampler, specs = manifest.sampler, manifest.inputs
     assert sampler is not None
-    # At least 128 sub-networks in all, however few the batches.
-    samples = max(_SAMPLES_PER_BATCH, -(-128 // len(batches)))
+    parts = batches
+    if manifest.batchable:
+        parts = [
+            take_rows(batch, specs, slice(row, row + 1))
+            for batch in batches
+            for row in range(count_rows(batch, specs))
+        ]
+    samples = max(_SAMPLES_PER_ROW, -(-_FEWEST_SAMPLES // len(parts)))
     # Seed 0 is the one that agreement is measured with.
-    for seed, batch in enumerate(batches, 1):
+    for seed, part in enumerate(parts, 1):
         ensemble = varied_ensemble(sampler.sites, samples, seed)
-        parts = [batch]
-        if sampler.mode == "single":
-            rows = range(count_rows(batch, manifest.inputs))
-            parts = [take_rows(batch, manifest.inputs, slice(row, row + 1)) for row in rows]
         for span in spans(ensemble):
             for chunk in plan(ensemble, span, _RUN_WIDTH if sampler.mode == "shared" else 0):
-                yield from (part | chunk.feeds for part in parts)
+                yield part | chunk.feeds

@@ -29,7 +29,9 @@ def measure_ranges(model: ir.Model, feeds: Iterable[Arrays]) -> dict[str, Range]
     twin = model.clone()
     graph = twin.graph
     values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
-    values = list(filter(is_float, values))
+    # ONNX Runtime works towards the last result first. Were that the last value's, it would hold
+    # every activation at once.
+    values = list(filter(is_float, reversed(values)))
     graph.outputs.clear()
     for index, value in enumerate(values):
         for op_type in _REDUCTIONS:

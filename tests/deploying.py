@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 import pytest
 import yaml
 from serving import assert_close, eventually, rows
@@ -49,8 +50,14 @@ def running(*command, **options):
         try:
             yield process
         finally:
+            # BentoML's workers leave the process group.
+            alive = process.poll() is None
+            children = psutil.Process(process.pid).children(recursive=True) if alive else []
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            for child in children:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
 
 
 def wait_until_ready(process, url, **options):
