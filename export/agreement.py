@@ -89,14 +89,15 @@ def _answer_changes(found: Batches, wanted: Batches, output: Output, bound: floa
     mass = old.size if binary else new.sum() + old.sum()
     changes = [Change(f"{name}: probability moved", np.abs(new - old).sum() / mass, bound)]
     if output.task == "classification":
-        tops = [
-            _table([p > 0.5 if binary else p.argmax(output.class_axis) for p in side], output)
-            for side in (found, wanted)
-        ]
+        tops = [_table([_top_class(p, output) for p in side], output) for side in (found, wanted)]
         # One row is always allowed, since among a few a single tie would pass any bound.
         most = max(TOP_CLASS * bound, 1 / len(tops[0]))
         changes.append(Change(f"{name}: top class changed", np.mean(tops[0] != tops[1]), most))
     return changes
+
+
+def _top_class(p: np.ndarray, output: Output) -> np.ndarray:
+    return np.asarray(p > 0.5 if output.activation == "sigmoid" else p.argmax(output.class_axis))
 
 
 def _table(batches: Batches, output: Output) -> np.ndarray:

@@ -91,7 +91,8 @@ def to_int8(model: ir.Model, ranges: Mapping[str, Range], nodes: list[ir.Node]) 
     quantiser = QDQQuantizer(
         proto,
         per_channel=True,
-        reduce_range=False,
+        # With all 8 bits of a weight, sums saturate on x86 processors that lack VNNI.
+        reduce_range=True,
         weight_qType=QuantType.QInt8,
         activation_qType=QuantType.QUInt8,
         tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),

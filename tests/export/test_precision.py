@@ -1,4 +1,6 @@
 import collections
+import platform
+import sys
 
 import dropserve
 import numpy as np
@@ -7,6 +9,7 @@ import onnx.parser
 import onnxruntime
 import pytest
 import torch
+from deploying import program, run
 from dropserve.cli.main import main
 from dropserve.export import export_model, graphs
 from dropserve.export.agreement import prediction_changes
@@ -25,7 +28,10 @@ LOWER = ["fp16", "int8"]
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
     """Reports and bundles by precision, and images that no export has seen."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     network, held_out = train_digits(epochs=3)
+    torch.set_num_threads(threads)
     folder = tmp_path_factory.mktemp("digits")
     example, unseen = held_out.images[:160], held_out.images[160:]
     reports = {
@@ -122,6 +128,22 @@ def test_int8_kernels_are_fused_in_every_session_that_serves(digits, tmp_path, m
     total = sum(counts, collections.Counter())
     assert (total["QLinearConv"], total["QGemm"]) == (2 * convolutions, 2)
     assert not total.keys() & {"Conv", "FusedConv", "Gemm"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Only x86 saturates.")
+def test_int8_gives_the_same_answers_on_a_processor_without_vnni(digits, tmp_path):
+    """Valgrind offers its guest AVX2 and nothing newer."""
+    reports, bundles, unseen = digits
+    np.save(tmp_path / "x.npy", unseen[:8])
+    script = (
+        "import sys, numpy as np, dropserve; m = dropserve.load(sys.argv[1], 'cpu', 1); "
+        "np.save('y.npy', m.predict(np.load('x.npy'))['output'])"
+    )
+    guest = [sys.executable, "-c", script, reports["int8"].path]
+    run(program("valgrind"), "--tool=none", *guest, cwd=tmp_path)
+    wanted = bundles["int8"].predict(unseen[:8])["output"]
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), wanted, atol=1e-4)
 
 
 def test_the_sampler_is_calibrated_under_its_noise(tmp_path):
