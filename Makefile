@@ -4,7 +4,7 @@ SOURCES := $(sort $(wildcard *.py $(addsuffix /*.*,cli export export/* models of
 # A strict editable install links file by file, so it is repeated when the list of files changes.
 LINKED := .venv/linked-$(firstword $(shell echo $(filter-out %.pyc,$(SOURCES)) | cksum))
 
-.PHONY: install demo lint test test-slow
+.PHONY: install demo lint test test-slow test-gpu
 
 install: $(LINKED)
 
@@ -22,6 +22,9 @@ test: lint
 
 test-slow: install .venv/dev
 	$(BIN)/pytest -m slow
+
+test-gpu: install .venv/dev
+	$(BIN)/pytest -m gpu
 
 .venv/created:
 	$(PYTHON) -m venv .venv

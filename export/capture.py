@@ -68,7 +68,6 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
         raise _explain(error, type(probe.network.model).__name__) from error
     finally:
         probe.state.restore()
-    exported.model.opset_imports[""] = OPSET
     _name_inputs(exported.model, specs)
     return Capture(exported.model, traced.log.draws, guards)
 

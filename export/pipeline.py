@@ -14,6 +14,8 @@ from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
 from ..runtime.errors import ExportError, UncertaintyUnavailableError
 from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sampler, Task, Tensor
 from ..runtime.sampling import row_size, sampled_outputs
+from ..runtime.session import Session
+from ..runtime.witness import WITNESS, make_witness
 from .foreign import OnnxOrigin
 from .graphs import serialise, tidy
 from .layout import measure
@@ -83,6 +85,9 @@ def export_model(
             # Training mode runs code that the plain network does not need, and that may fail.
             manifest = _without_sampler(manifest, error, origin)
         manifest = lower(folder, manifest, target, origin.example, plain.trials)
+        if manifest.precision != "fp32":
+            graph = {path.name: path.read_bytes() for path in folder.glob(f"{PLAIN}*")}
+            _write_witness(folder, open_plain(graph), manifest, plain)
         _write(folder, files or {})
         extras = {"columns": names, "preprocessing": preprocessing, "stripped": (*origin.stripped,)}
         manifest = write_manifest(folder, manifest.model_copy(update=extras))
@@ -141,7 +146,14 @@ def _write_plain(
         batchable=rows_are_independent(plain, session, outputs),
         checks=(*plain.checks, clean, matches),
     )
+    _write_witness(folder, session, manifest, plain)
     return manifest, difference
+
+
+def _write_witness(folder: Path, session: Session, manifest: Manifest, plain: Plain) -> None:
+    (folder / WITNESS).unlink(missing_ok=True)
+    if witness := make_witness(session.run, manifest, plain.trials[0].sizes):
+        _write(folder, {WITNESS: witness})
 
 
 def _write_sampler(

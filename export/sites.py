@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import get_args
 
-from ..runtime.errors import ExportError, UncertaintyUnavailableError
+from ..runtime.errors import UncertaintyUnavailableError
 from .comparison import Comparison
 from .draws import Draw, listing, mean_of
+from .origin import UnknownSiteError
 from .places import Place, matching, site_names
 from .policy import Level, Policy, Read
 from .probe import Probe, Trace
@@ -44,8 +45,7 @@ def find_sites(
 def _resolve(strip: Sequence[str], names: dict[Place, str]) -> set[Place]:
     for pattern in strip:
         if not matching(pattern, names):
-            known = ", ".join(list(names.values())[:40]) or "none"
-            raise ExportError(f"--strip {pattern} names no site. The model's sites are: {known}.")
+            raise UnknownSiteError(pattern, names.values())
     return {place for pattern in strip for place in matching(pattern, names)}
 
 

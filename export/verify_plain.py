@@ -52,7 +52,8 @@ def match_reference(plain: Plain, session: Session, reference: str) -> tuple[Che
             raise plain.refusals[index](fault)
         if fault:
             raise ExportError(
-                f"The graph does not match {reference} at {trial}: {fault}.\n{_advice(trial.sizes, fault)}"
+                f"The graph does not match {reference} at {trial}: {fault}.\n"
+                + _advice(trial.sizes, fault)
             )
         largest = max(largest, largest_difference(actual, trial.expected))
     sizes = {

@@ -4,21 +4,26 @@ import logging
 import os
 import threading
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from .bundle import PLAIN, SAMPLER, Bundle, read_bundle, weights_of
 from .calibration import default_ensemble
 from .check import check_graph
 from .device import Device, choose_device
-from .errors import BundleError, InputError, UncertaintyUnavailableError
-from .inputs import prepare
+from .errors import BundleError, DeviceError, InputError, UncertaintyUnavailableError
+from .inputs import count_rows, prepare, take_rows
 from .labels import Top, require_classes, top_labels
 from .options import Options
 from .preprocessing import is_raw, preprocessor
 from .sampling import MonteCarlo
 from .session import Arrays, Session
+from .sizing import WARMED, padded_rows
 from .stages import open_stages
 from .statistics import Estimate
+from .witness import WITNESS, read_witness, require_same_answer
 
 logger = logging.getLogger("dropserve")
 
@@ -57,6 +62,14 @@ class Model:
         self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}
         self._monte_carlo: MonteCarlo | None = None
         self._lock = threading.Lock()
+        self._rounds = device.rounds and bundle.manifest.batchable
+        self._row: Arrays | None = None
+        if WITNESS in bundle.files:
+            self._row, expected = read_witness(bundle.files[WITNESS], self.manifest)
+            require_same_answer(self._plain.run(self._row), expected, self.manifest, device)
+        if self._rounds and self._row:
+            self._warm(self._row)
+        _report_cpu_nodes(PLAIN, self._plain)
 
     def __repr__(self) -> str:
         inputs, outputs = self.manifest.inputs, self.manifest.outputs
@@ -107,7 +120,12 @@ class Model:
         return prepare(inputs, self.manifest)
 
     def run(self, arrays: Arrays) -> Arrays:
-        return dict(zip(self._names, self._plain.run(arrays), strict=True))
+        if not self._rounds:
+            return dict(zip(self._names, self._plain.run(arrays), strict=True))
+        inputs, outputs = self.manifest.inputs, self.manifest.outputs
+        rows = count_rows(arrays, inputs)
+        answers = self._plain.run(take_rows(arrays, inputs, padded_rows(np.arange(rows))))
+        return take_rows(dict(zip(self._names, answers, strict=True)), outputs, slice(rows))
 
     def monte_carlo(self) -> MonteCarlo:
         if self.manifest.sampler is None:
@@ -116,9 +134,28 @@ class Model:
             if self._monte_carlo is None:
                 device, threads = self._plain.device, self._threads
                 stages = open_stages(self._unopened, self.manifest.inputs, device, threads)
+                _report_cpu_nodes(SAMPLER, stages.rest)
                 self._monte_carlo = MonteCarlo(self.manifest, stages, threads)
+                if self._rounds and self._row:
+                    # A size that does not fit fails its own requests, and no others.
+                    with suppress(DeviceError):
+                        self._monte_carlo.warm(self._row)
                 self._unopened = {}
             return self._monte_carlo
+
+    def _warm(self, row: Arrays) -> None:
+        with suppress(DeviceError):
+            for size in WARMED:
+                self._plain.run(take_rows(row, self.manifest.inputs, np.zeros(size, np.int64)))
+
+
+def _report_cpu_nodes(graph: str, session: Session) -> None:
+    if session.device.kind != "cpu" and (operators := session.cpu_operators()):
+        logger.warning(
+            "These nodes of %s run on the CPU, as arithmetic on sizes does by design: %s",
+            graph,
+            ", ".join(f"{count} {operator}" for operator, count in operators.most_common()),
+        )
 
 
 def finish(steps: Generator[None, None, dict[str, Estimate]]) -> dict[str, Estimate]:

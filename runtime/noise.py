@@ -78,22 +78,30 @@ class Block:
     def __init__(self, ensemble: Ensemble, index: int) -> None:
         self._ensemble, self._index = ensemble, index
         self._tables: dict[Noise, np.ndarray] = {}
-        size = min(BLOCK, ensemble.samples - index * BLOCK)
-        groups = -(-PATTERNS // size)
-        self.patterns = groups * size
+        self._grids: dict[Noise, np.ndarray] = {}
+        self._size = min(BLOCK, ensemble.samples - index * BLOCK)
+        self._groups = -(-PATTERNS // self._size)
+        self.patterns = self._groups * self._size
         random = ensemble.generator(_TABLE, index)
-        order = random.permuted(np.tile(np.arange(size), (groups, 1)), axis=1)
-        # All rotations of each shuffled order: every sample then meets every stratum equally often.
-        rotations = (np.arange(size)[:, None] + np.arange(size)) % size * groups
-        ranks = rotations[:, order] + np.arange(groups)[:, None]
-        self._ranks = ranks.reshape(self.patterns, size)
-        self._grid = (np.arange(self.patterns) + random.uniform(1e-9, 1 - 1e-9)) / self.patterns
+        self._orders = random.permuted(np.tile(np.arange(self._size), (self._groups, 1)), axis=1)
+        self._offset = random.uniform(1e-9, 1 - 1e-9)
 
     def table(self, noise: Noise) -> np.ndarray:
-        """The values of each pattern, as [patterns, samples]."""
+        """The values of every pattern, as [patterns, samples]."""
         if noise not in self._tables:
-            self._tables[noise] = quantiles(noise, self._grid).astype(np.float32).take(self._ranks)
+            self._tables[noise] = self._patterns(noise, np.arange(self.patterns))
         return self._tables[noise]
+
+    def _patterns(self, noise: Noise, keys: np.ndarray) -> np.ndarray:
+        """A pattern is one rotation of one shuffled order of the strata. With every rotation in
+        the table, each sample meets each stratum equally often."""
+        if noise not in self._grids:
+            grid = quantiles(noise, (np.arange(self.patterns) + self._offset) / self.patterns)
+            # Twice over, so that a rotation needs no remainder.
+            self._grids[noise] = np.tile(grid.astype(np.float32), 2)
+        # A key is `rotation * groups + group`, and a stratum spans `groups` places of the grid.
+        strata = (self._orders * self._groups).take(keys % self._groups, axis=0)
+        return self._grids[noise].take(strata + keys[..., None])
 
     def keys(self, k: int) -> tuple[np.ndarray, np.ndarray]:
         """The keys of a site's fixed axes, and those of each dynamic axis's two digits."""
@@ -106,8 +114,7 @@ class Block:
 
     def dense(self, k: int) -> np.ndarray:
         """A small site's values, as [samples, *shape]."""
-        table = self.table(self._ensemble.sites[k].noise)
-        return np.moveaxis(table.take(self.keys(k)[0], axis=0), -1, 0)
+        return np.moveaxis(self._patterns(self._ensemble.sites[k].noise, self.keys(k)[0]), -1, 0)
 
 
 def quantiles(noise: Noise, grid: np.ndarray) -> np.ndarray:

@@ -20,13 +20,10 @@ from .options import Options
 from .plan import Chunk, plan, spans
 from .reduction import reduction_graph
 from .session import Arrays, Session
+from .sizing import WARMED, budget_for, padded_paths, padded_rows
 from .stages import Stages
 from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate
 
-# Limits on a run's largest activation, in elements. Splitting samples repeats shared work, so it
-# starts late; splitting rows costs nothing, so it keeps a run within the processor's cache.
-SAMPLE_BUDGET = 1 << 23
-ROW_BUDGET = 1 << 20
 PLAN_CACHE_BYTES = 64 << 20
 
 
@@ -52,6 +49,8 @@ class MonteCarlo:
         assert manifest.sampler is not None
         self._manifest, self._sampler, self._stages = manifest, manifest.sampler, stages
         self._outputs = sampled_outputs(manifest)
+        self._budget = budget_for(stages.rest.device)
+        self._rounds = stages.rest.device.rounds and manifest.batchable
         names = dict(zip(manifest.outputs, stages.rest.outputs, strict=True))
         self._graph_names = [names[output] for output in self._outputs]
 
@@ -61,7 +60,8 @@ class MonteCarlo:
             lock=threading.Lock(),
         )
         def planned(ensemble: Ensemble, span: range, budget: int) -> list[Chunk]:
-            return plan(ensemble, span, budget)
+            chunks = plan(ensemble, span, budget)
+            return list(map(padded_paths, chunks)) if self._rounds else chunks
 
         @cache
         def reducer(index: int, entropy: bool, samples: bool) -> Session:
@@ -118,6 +118,16 @@ class MonteCarlo:
         require_fitted(self._manifest, options)
         self._ensembles(options)
 
+    def warm(self, row: Arrays) -> None:
+        """Run each size to which counts are rounded, as far as the budget can ask for it."""
+        ensemble = Ensemble(self._sampler.sites, 2, seed=0)
+        chunk = plan(ensemble, range(2), budget=0)[0]
+        for size in WARMED if self._sampler.mode != "single" else WARMED[:1]:
+            if size == 1 or size * chunk.width <= 2 * self._budget.samples:
+                # Rows of paths are one axis, so every mix of the two has one of these sizes.
+                given = self._prefix(row, np.zeros(size, np.int64))
+                self._stages.rest.run_bound(given | chunk.feeds)
+
     def _runs(
         self,
         ensemble: Ensemble,
@@ -133,23 +143,27 @@ class MonteCarlo:
         growth = row_size(arrays, self._manifest) / self._sampler.input_size
         # A power of two, so that inputs of similar sizes share a cached plan.
         growth = 2.0 ** round(math.log2(growth))
-        budget = int(SAMPLE_BUDGET / growth) if mode == "shared" else 0
+        budget = int(self._budget.samples / growth) if mode == "shared" else 0
         first, *later = spans(ensemble)
         opening = self._planned(ensemble, first, budget)
-        step = max(1, int(ROW_BUDGET / growth / max(chunk.width for chunk in opening)))
+        step = max(1, int(self._budget.rows / growth / max(chunk.width for chunk in opening)))
         step = 1 if mode == "single" else step if batchable else len(rows)
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             if some.tobytes() not in prefixes:
                 prefixes.clear()
-                given: dict[str, Any] = take_rows(arrays, self._manifest.inputs, some)
-                if self._stages.prefix:
-                    given |= self._stages.prefix.run_bound(given)
-                prefixes[some.tobytes()] = given
+                prefixes[some.tobytes()] = self._prefix(arrays, some)
             given = prefixes[some.tobytes()]
             plans = chain([opening], (self._planned(ensemble, span, budget) for span in later))
             for chunk in chain.from_iterable(plans):
                 yield chunk, some, self._stages.rest.run_bound(given | chunk.feeds)
+
+    def _prefix(self, arrays: Arrays, rows: np.ndarray) -> dict[str, Any]:
+        """Those rows, and all that is computed from them before the first site."""
+        given = take_rows(
+            arrays, self._manifest.inputs, padded_rows(rows) if self._rounds else rows
+        )
+        return given | self._stages.prefix.run_bound(given) if self._stages.prefix else given
 
     def _wanted(self, options: Options) -> tuple[str, ...]:
         asked = [name for name in options.fields or () if name in ENTROPIES]

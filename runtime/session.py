@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as state
 
 Arrays = dict[str, np.ndarray]
 
-_CUDA = "CUDAExecutionProvider"
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4
 # A run with bound inputs reports its failure as a plain RuntimeError.
 _FAILURES = (state.Fail, state.InvalidArgument, state.RuntimeException, RuntimeError)
@@ -35,14 +36,16 @@ class Session:
         threads: int | None = None,
         *,
         optimize: bool = True,
+        many_shapes: bool = False,
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = _FATAL
         options.intra_op_num_threads = threads or 0
         # Threads spin between the nodes of a run, but not between runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        # Without this, int8 sums saturate on x86 processors that lack VNNI.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        # ONNX Runtime keeps a memory plan for every combination of shapes that it has met.
+        options.enable_mem_pattern = not many_shapes
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if weights:
@@ -65,6 +68,13 @@ class Session:
             )
             for output in self._session.get_outputs()
         ]
+
+    def cpu_operators(self) -> Counter[str]:
+        """The nodes that ONNX Runtime placed on the CPU, counted by operator."""
+        parts = self._session.get_provider_graph_assignment_info()
+        return Counter(
+            n.op_type for part in parts if part.ep_name == _CPU for n in part.get_nodes()
+        )
 
     def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         try:
@@ -91,10 +101,12 @@ class Session:
 
 
 def _open(graph: bytes, options: Any, device: Device) -> Any:
-    if device == CPU:
-        return ort.InferenceSession(graph, options, ["CPUExecutionProvider"], enable_fallback=0)
+    if device.kind == "cpu":
+        return ort.InferenceSession(graph, options, [_CPU], enable_fallback=0)
     ort.preload_dlls()
     cuda = {"device_id": device.index, "cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}
+    # Sessions share the card, so none may double its pool when it needs a little more.
+    cuda["arena_extend_strategy"] = "kSameAsRequested"
     advice = "Install onnxruntime-gpu[cuda,cudnn] and a CUDA 13 driver, or choose the device cpu."
     try:
         session = ort.InferenceSession(graph, options, [(_CUDA, cuda)], enable_fallback=0)
@@ -107,9 +119,8 @@ def _open(graph: bytes, options: Any, device: Device) -> Any:
 
 def _explain(error: Exception) -> Exception:
     # What follows the last C++ signature is the cause; what precedes it names build paths.
-    cause = re.split(r"Status Message: |\.(?:cc|h|cu):\d+ .*?\)(?: const)? ", str(error))[
-        -1
-    ].strip()
+    parts = re.split(r"Status Message: |\.(?:cc|h|cu):\d+ .*?\)(?: const)? ", str(error))
+    cause = parts[-1].strip()
     if re.search(r"allocate memory|bad_alloc|out of memory|CUDA failure|CUDNN|CUBLAS", str(error)):
         return DeviceError(f"The device failed on this input: {cause}")
     return InputError(f"The network cannot run on this input: {cause}")

@@ -39,13 +39,13 @@ def open_stages(
     late = [node for node in model.graph.node if noisy.intersection(node.output)]
     crossing = {name for node in late for name in _operands(node)} & early - data_inputs
     if not crossing:
-        return Stages(None, Session(graph, weights, device, threads))
+        return Stages(None, Session(graph, weights, device, threads, many_shapes=True))
 
     described = {value.name: value for value in model.graph.value_info}
     outputs = [described.get(name, onnx.ValueInfoProto(name=name)) for name in sorted(crossing)]
     prefix = Session(_part(model, inputs, outputs), weights, device, threads)
     rest = _part(model, inputs + prefix.output_types(), model.graph.output)
-    return Stages(prefix, Session(rest, weights, device, threads))
+    return Stages(prefix, Session(rest, weights, device, threads, many_shapes=True))
 
 
 def _operands(node: onnx.NodeProto) -> Iterator[str]:

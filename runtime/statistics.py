@@ -91,6 +91,9 @@ class Accumulator:
             if self._output.activation == "softmax":
                 shape[self._output.class_axis or 0] = 1
             new["noise"] = -reduced["certainty"].reshape(shape)
+        # A GPU's rows may have been padded.
+        real = row_index(self._axis, slice(len(rows)))
+        new = {name: value[real] for name, value in new.items()}
         if not self._sums:
             self._sums = {name: np.zeros(self._whole(value)) for name, value in new.items()}
             if self._kept:
@@ -112,7 +115,7 @@ class Accumulator:
         if self._samples is not None:
             paths = np.repeat(np.arange(len(chunk.counts)), chunk.counts)
             for sample, path in zip(chunk.samples, paths, strict=True):
-                self._samples[offset + sample, ...][at] = reduced["p"][path]
+                self._samples[offset + sample, ...][at] = reduced["p"][path][real]
 
     def worst_error(self) -> np.ndarray:
         """The largest `mc_error` of each row."""
