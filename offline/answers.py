@@ -63,7 +63,7 @@ def sampled_answer(estimate: Estimate, output: Output) -> Answer:
     if output.activation is None:
         name = "variance" if estimate.predictive_variance is None else "predictive_variance"
         variance = np.maximum(field(name), MIN_VARIANCE)
-        return Answer(answer.value, {"variance": variance}, answer.shape, variance)
+        return Answer(answer.value, {"variance": field("variance")}, answer.shape, variance)
     answer.doubts.update({name: field(name) for name in ("entropy", "mutual_information")})
     if output.activation == "sigmoid":
         answer.doubts["variance"] = field("variance")

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import dropwhile
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +60,9 @@ class Source:
     data: Data
     plan: Plan
 
-    def batches(self, skip: int = 0) -> Iterator[Batch]:
-        for batch in islice(self._cut(), skip, None):
+    def batches(self, start: int = 0) -> Iterator[Batch]:
+        """Those that begin at row `start` or later."""
+        for batch in dropwhile(lambda batch: batch.first < start, self._cut()):
             if self.plan.match.kind == "image":
                 cells = plain(batch.table[self.plan.match.columns[0][0]]).to_pylist()
                 batch = replace(batch, images=[self._image(cell) for cell in cells])

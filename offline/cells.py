@@ -31,6 +31,8 @@ def to_column(array: np.ndarray, *, fixed: bool = True) -> pa.Array:
     """A cell for each index of the first axis. Unless `fixed`, others may have other lengths."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder())
+    if array.dtype.kind == "S":
+        array = np.strings.decode(array, "utf-8", "replace")
     column = pa.array(array.ravel())
     for size in reversed(array.shape[1:]):
         if fixed:

@@ -50,7 +50,7 @@ def risk_coverage(curves: Curves, risk: str) -> Figure:
     if "rate" in risk:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(bottom=0)
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 

@@ -21,13 +21,18 @@ _MISFITS = (pa.ArrowException, OverflowError, UnicodeError)
 def open_jsonl(path: Path) -> Data:
     # A key may first appear, or change its type, on the last line: hence a pass over them all.
     kinds: dict[str, pa.DataType] = {}
+    beyond_floats = set()
     rows = 0
     for _, records in _objects(path):
         rows += len(records)
         for key in dict.fromkeys(key for record in records for key in record):
-            kinds[key] = _widen(kinds.get(key, pa.null()), [record.get(key) for record in records])
+            values = [record.get(key) for record in records]
+            kinds[key] = _widen(kinds.get(key, pa.null()), values)
+            if kinds[key] == pa.int64() and max(abs(value or 0) for value in values) > 2**53:
+                beyond_floats.add(key)
         if len(kinds) > MAX_KEYS:
             raise InputError(f"{path} has more than {MAX_KEYS:,} different keys.")
+    kinds |= {key: pa.json_() for key in beyond_floats if kinds[key] != pa.int64()}
     return Data(path, list(kinds), rows, partial(_read, path, kinds))
 
 

@@ -80,6 +80,8 @@ class Tally:
         else:
             which = np.nonzero(labelled)[1] % noise_count(self._output)
             columns |= {"truth": label, "value": value.astype(np.float64), "which": which}
+            if answer.variance is not None:
+                columns["predictive"] = answer.variance[labelled]
         self._kept.add(columns)
         if self._thresholds:
             self._add_conformal(answer, truth)
@@ -149,7 +151,7 @@ def _regression(kept: dict[str, np.ndarray]) -> Measures:
     errors, which = kept["truth"] - kept["value"], kept["which"]
     # The plain network has no variance, so it gets the best constant one for each of its values.
     constant = np.bincount(which, errors**2)[which] / np.bincount(which)[which]
-    scale = np.sqrt(np.maximum(kept.get("variance", constant), MIN_VARIANCE, dtype=np.float64))
+    scale = np.sqrt(np.maximum(kept.get("predictive", constant), MIN_VARIANCE, dtype=np.float64))
     found = {
         "rmse": metrics.root_mean_squared_error(kept["truth"], kept["value"]),
         "nll": -norm.logpdf(errors, scale=scale).mean(),
@@ -158,10 +160,11 @@ def _regression(kept: dict[str, np.ndarray]) -> Measures:
         },
     }
     if "variance" in kept:
-        varied = np.ptp(scale) > 0 and np.ptp(abs(errors)) > 0
-        ranked = spearmanr(scale, abs(errors)).statistic if varied else None
         curve = _risk_coverage(errors**2, kept["variance"])
-        found["error_correlation"] = {"variance": ranked}
+        # Within each value, or else one of a larger scale would pass for a less certain one.
+        pairs = [(kept["variance"][which == k], abs(errors[which == k])) for k in np.unique(which)]
+        ranked = [spearmanr(*pair).statistic for pair in pairs if all(map(np.ptp, pair))]
+        found["error_correlation"] = {"variance": np.mean(ranked) if ranked else None}
         found["risk_coverage"] = {"variance": curve | {"risk": np.sqrt(curve["risk"])}}
     return found
 

@@ -125,7 +125,7 @@ def _tables(scored: Iterable[Scored], job: Job, prefix: str) -> Iterator[pa.Tabl
     schema = None
     for part in scored:
         if part.faults and not job.keep_going:
-            raise BadRow(f"{part.faults[0]}\nMend the row, or pass --keep-going to mark bad rows.")
+            raise BadRow(f"{part.faults[0]} Mend the row, or pass --keep-going to mark bad rows.")
         waiting.append(part)
         schema = schema if part.results is None else part.results.schema
         if schema is None:

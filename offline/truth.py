@@ -59,6 +59,7 @@ def find_target(source: Source, output: Output, asked: Sequence[str], ignore: st
             raise InputError(
                 f"{data.path} has no {LABEL!r}. It has: {listed(data.names)}. "
                 + (advice if data.path.is_dir() else "Name the labels with --label NAME.")
+                + "".join(f"\n{note}" for note in data.notes)
             )
         asked = classes
     columns = resolve(data, asked or [LABEL])

@@ -1,6 +1,7 @@
 """`dropserve score --ray`, on a real cluster of two nodes."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -43,6 +44,15 @@ def test_a_bad_row_on_a_cluster_is_named(cluster, tmp_path):
         assert "in.npz, row 322:" in scoring.communicate(timeout=300)[1]
     assert scoring.returncode == 1
     assert os.listdir(tmp_path) == ["in.npz"]
+
+
+@pytest.mark.slow
+def test_an_address_where_nothing_listens_is_refused(tmp_path):
+    np.savez(tmp_path / "in.npz", input=features(5))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with start(tmp_path, f"127.0.0.1:{deaf.getsockname()[1]}") as scoring:
+            assert "Ray cannot be reached" in scoring.communicate(timeout=300)[1]
 
 
 def test_a_node_killed_midway_changes_nothing_in_the_result(cluster, tmp_path):

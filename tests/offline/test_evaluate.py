@@ -9,7 +9,7 @@ from dropserve import InputError
 from dropserve.offline import measures
 from dropserve.offline.evaluate import evaluate
 from scipy.special import entr, expit, softmax
-from scipy.stats import mannwhitneyu, norm
+from scipy.stats import mannwhitneyu, norm, spearmanr
 from scoring import (
     CLASSES,
     COLUMNS,
@@ -90,6 +90,9 @@ def test_regression_measures_match_their_definitions(tmp_path):
         inside = np.mean(abs(errors) <= norm.ppf(0.95) * np.sqrt(variance))
         found = report[side]["rmse"], report[side]["nll"], report[side]["coverage"]["0.9"]
         assert found == pytest.approx((np.sqrt(np.mean(errors**2)), nll, inside), rel=1e-3)
+    ranks = [spearmanr(v, abs(e)).statistic for v, e in zip(variance.T, errors.T, strict=True)]
+    correlation = report["sampled"]["error_correlation"]["variance"]
+    assert correlation == pytest.approx(np.mean(ranks), abs=1e-3)
 
 
 def test_a_segmentation_is_measured_by_pixel_and_shows_its_least_certain_images(tmp_path):

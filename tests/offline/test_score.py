@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from dropserve import InputError
+from dropserve import DropserveError, InputError
+from dropserve.offline import lines
 from dropserve.offline.score import score
 from dropserve.service.local import COMMAND
 from hypothesis import given, settings
@@ -233,6 +234,13 @@ def test_own_columns_survive_whatever_their_names_and_types(tmp_path):
     assert_predicted([{"output": row["predicted.output"]} for row in rows], X[:3])
 
 
+def test_a_json_columns_type_may_change_on_any_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "CHUNK_CHARACTERS", 1)
+    own = [{"id": 2**60 + 1, "a": 1, "b": 1}, {"id": 0.5, "a": 2.5, "b": "x"}]
+    rows = scored(tmp_path, "in.jsonl", lines_of([RECORDS[0] | own[0], RECORDS[1] | own[1]]))
+    assert [{key: row[key] for key in own[0]} for row in rows] == own
+
+
 @settings(max_examples=25, deadline=None, derandomize=True)
 @given(st.lists(st.text('ab ,;"\n\r\t=+-@1é'), min_size=1, max_size=8))
 def test_text_in_a_csv_result_stays_text(tmp_path_factory, notes):
@@ -315,5 +323,5 @@ def test_an_interrupted_run_leaves_no_result(tmp_path, how):
 
 def test_a_missing_ray_names_its_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(Exception, match=r'pip install "\.\[ray\]"'):
+    with pytest.raises(DropserveError, match=r'pip install "\.\[ray\]"'):
         scored(tmp_path, "in.csv", CSV, ray="127.0.0.1:1")
