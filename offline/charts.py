@@ -44,8 +44,9 @@ def reliability(curves: Curves) -> Figure:
 def risk_coverage(curves: Curves, risk: str) -> Figure:
     figure, axes = _chart("share kept, the most certain first", risk)
     for name, curve in curves.items():
-        style = "--" if "plain" in name else "-"
-        axes.plot(curve["coverage"], curve["risk"], style, label=name.replace("_", " "))
+        # Dashes on top, so that both show where the two agree.
+        style: dict[str, Any] = {"linestyle": "--", "zorder": 3} if "plain" in name else {}
+        axes.plot(curve["coverage"], curve["risk"], label=name.replace("_", " "), **style)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     if "rate" in risk:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
