@@ -14,6 +14,8 @@ from .settings import MIB, Limits
 
 # orjson's own limit.
 MAX_NESTING = 1024
+# An empty list takes three bytes to send and seventy to hold.
+MAX_CONTAINERS = 1 << 22
 # Besides the images or texts, a form has at most a field for each option.
 SPARE_PARTS = 32
 
@@ -40,21 +42,24 @@ def decompress(body: bytes, encoding: bytes, limits: Limits) -> bytes:
     return plain
 
 
-def parse_object(text: bytes | memoryview) -> dict[str, Any]:
+def parse_object(text: bytes) -> dict[str, Any]:
     value = _parse(text)
     if not isinstance(value, dict):
         raise InputError('The body must be a JSON object, as in {"inputs": ...}.')
     return value
 
 
-def _parse(text: bytes | memoryview) -> Any:
+def _parse(text: bytes) -> Any:
+    if len(text) > MAX_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
+        limit = f"{MAX_CONTAINERS:,} lists and objects"
+        raise Refusal(413, f"The JSON has more than the limit of {limit}. Send binary tensors.")
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
         pass
     # Python's clients write NaN and Infinity. Reading them lets the error name their input.
     try:
-        return json.loads(bytes(text))
+        return json.loads(text)
     except RecursionError:
         raise InputError(f"The JSON is nested too deeply: the limit is {MAX_NESTING}.") from None
     except ValueError as error:

@@ -56,6 +56,8 @@ class Exchange:
         self._load.held_bytes -= self._held
         if self._watch:
             self._watch.cancel()
+            # A cancelled task keeps its frame, and through it this exchange.
+            self._watch = None
 
     def look_after(self, now: float) -> None:
         age = now - self.began

@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, g
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from ..runtime.manifest import Output
-from ..runtime.statistics import Estimate
+from ..runtime.statistics import Estimate, row_axis
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 # Observing a row costs more than predicting it with a small model.
@@ -66,17 +66,12 @@ def count_estimates(
         arrays = estimates[output.name].arrays()
         for name in UNCERTAINTY.keys() & arrays.keys():
             series = UNCERTAINTY[name].labels(model, output.name)
-            for value in _row_means(arrays[name], output):
+            for value in _row_means(arrays[name], row_axis(output, name)):
                 series.observe(value)
 
 
-def _row_means(array: np.ndarray, output: Output) -> list[float]:
-    axis = output.batch_axis
-    if axis is None:
-        rows = array[None]
-    else:
-        lost_before = array.ndim < len(output.shape) and (output.class_axis or 0) < axis
-        rows = np.moveaxis(array, axis - lost_before, 0)
+def _row_means(array: np.ndarray, axis: int | None) -> list[float]:
+    rows = array[None] if axis is None else np.moveaxis(array, axis, 0)
     rows = rows[:: -(-len(rows) // MAX_OBSERVED_ROWS)]
     means = rows.reshape(len(rows), -1).mean(axis=1)
     # One NaN would stay in the histogram's sum for ever.

@@ -82,12 +82,11 @@ def _native(route: str, models: Sequence[Served], settings: Settings) -> dict[st
     if sampled:
         models = [served for served in models if served.manifest.sampler] or models
     options = schemas.options(settings.limits, sampled=sampled)
-    extra = {"samples": 32, "seed": 0} if sampled else {}
     content = {
         "application/json": {
             "schema": schemas.either([schemas.request(served, options) for served in models]),
             "examples": {
-                served.name: {"value": {"model": served.name, **extra, **schemas.example(served)}}
+                served.name: {"value": schemas.example(served, sampled=sampled)}
                 for served in models
             },
         }

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..runtime.calibration import default_ensemble
 from ..runtime.manifest import Tensor
 from ..runtime.options import MAX_SEED
 from ..runtime.statistics import FIELDS
@@ -100,8 +101,8 @@ def request(served: Served, known: Schema) -> Schema:
 def form(models: Sequence[Served], known: Schema) -> Schema:
     files = _list({**_TEXT, "format": "binary"}, minItems=1)
     # Swagger fills each field that it shows with a made-up value, unless it has a default.
-    defaults = {"samples": 32, "seed": 0, "top": 5, "truncate": False}
-    if not all(any(o.activation for o in served.manifest.outputs) for served in models):
+    defaults = {**default_ensemble(models[0].manifest), "top": 5, "truncate": False}
+    if not all(map(_has_classes, models)):
         del defaults["top"]
     shown = {name: {**known[name], "default": v} for name, v in defaults.items() if name in known}
     names = {**_one_of([served.name for served in models]), "default": models[0].name}
@@ -120,7 +121,8 @@ def v2_request(served: Served, known: Schema) -> Schema:
         {"parameters": OBJECT},
     )
     how = _object({}, {"binary_data": _FLAG, "classification": _COUNT})
-    more = {"binary_data_output": _FLAG, "timeout": {"type": "integer", "minimum": 0}}
+    whole = {**_COUNT, "minimum": 0}
+    more = {"binary_data_output": _FLAG, "timeout": whole, "priority": whole}
     return _object(
         {"inputs": _list(tensor, minItems=1)},
         {
@@ -132,11 +134,15 @@ def v2_request(served: Served, known: Schema) -> Schema:
     )
 
 
-def example(served: Served) -> dict[str, Any]:
-    if item := _example_item(served):
-        classes = any(output.activation for output in served.manifest.outputs)
-        return {"top": 5, "inputs": [item]} if classes else {"inputs": [item]}
-    return {"inputs": served.trial.inputs}
+def example(served: Served, *, sampled: bool) -> dict[str, Any]:
+    fields = {"model": served.name, **(default_ensemble(served.manifest) if sampled else {})}
+    if (item := _example_item(served)) is None:
+        return {**fields, "inputs": served.trial.inputs}
+    return {**fields, **({"top": 5} if _has_classes(served) else {}), "inputs": [item]}
+
+
+def _has_classes(served: Served) -> bool:
+    return any(output.activation for output in served.manifest.outputs)
 
 
 def v2_example(served: Served) -> dict[str, Any]:

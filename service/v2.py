@@ -21,7 +21,7 @@ from .tensors import DATATYPES, MAX_TENSORS, parameters_of, read_tensors, write_
 
 PLATFORM = "onnx_onnxv1"
 KEYS = ("id", "parameters", "inputs", "outputs", "model_name")
-PARAMETERS = (*ENSEMBLE_OPTIONS, *PLAIN_OPTIONS, "binary_data_output", "timeout")
+PARAMETERS = (*ENSEMBLE_OPTIONS, *PLAIN_OPTIONS, "binary_data_output", "timeout", "priority")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,8 +71,7 @@ def decode(
     served = catalog.find(name, model_version)
     exchange.model = served.name
     split = exchange.json_length(body)
-    view = memoryview(body)
-    request = parse_object(view[:split])
+    request = parse_object(body[:split])
     require_known(request, KEYS, "key")
     if request.get("model_name") not in (None, name):
         raise InputError("model_name must be the model that the URL names.")
@@ -86,16 +85,24 @@ def decode(
         served, None, given, partial(_encode, _id(request), wanted, binary), sampled=sampled
     )
     strings = 2 * exchange.limits.items
-    call.inputs = read_tensors(request.get("inputs"), view[split:], served.inputs, strings)
+    tail = memoryview(body)[split:]
+    call.inputs = read_tensors(request.get("inputs"), tail, served.inputs, strings)
     # Images and texts come as one BYTES tensor, under any name.
     first = next(iter(call.inputs.values()))
     if isinstance(first, list) and len(call.inputs) == 1 and served.model.preprocessor:
         call.inputs = first
-    if (microseconds := given.get("timeout")) is not None:
-        if type(microseconds) is not int or not 0 <= microseconds < 1 << 64:
-            raise InputError("timeout must be a whole number of microseconds.")
-        exchange.seconds = min(exchange.seconds, microseconds / 1e6 or exchange.seconds)
+    if microseconds := _whole(given, "timeout", 0):
+        exchange.seconds = min(exchange.seconds, min(microseconds, 1 << 64) / 1e6)
+    # It has no effect, as with a Triton model that has no priority levels.
+    _whole(given, "priority", 0)
     return call
+
+
+def _whole(given: Mapping[str, Any], name: str, least: int) -> int | None:
+    value = given.get(name)
+    if value is not None and (type(value) is not int or value < least):
+        raise InputError(f"{name} must be a whole number, {least} or more.")
+    return value
 
 
 def _id(request: Mapping[str, Any]) -> dict[str, str]:
@@ -120,9 +127,7 @@ def _wanted(entries: Any, binary: bool, served: Served) -> dict[str, Wanted]:
         if name.rpartition(".")[0] not in names:
             require_known([name], names, "output")
         given = parameters_of(entry, ("binary_data", "classification"))
-        classes = given.get("classification")
-        if classes is not None and (type(classes) is not int or classes < 1):
-            raise InputError("classification must be a whole number above zero.")
+        classes = _whole(given, "classification", 1)
         wanted[name] = Wanted(flag(given, "binary_data", binary), classes)
     return wanted
 

@@ -27,7 +27,7 @@ from tritonclient.http import InferResult
 JSON_LENGTH = "Inference-Header-Content-Length"
 V2 = "/v2/models/model/infer"
 # For each model: the shape of a row, and the seconds of one pass.
-MODELS = {"mlp": ((1, 64), 3), "resnet18": ((1, 3, 224, 224), 6)}
+MODELS = {"mlp": ((1, 64), 3), "resnet18": ((1, 3, 224, 224), 5)}
 
 
 @dataclass
@@ -87,7 +87,7 @@ def requests_for(name, row):
 
 
 def start_all(stack, bundle, requests, small):
-    # With a model that takes milliseconds, batching cannot help a peer that must parse JSON.
+    # On one core, batching a large model gains little, so the peers that parse JSON go without.
     both = (False, True)
     entries = [
         (servers.dropserve, [True], list(requests) if small else ["/predict", "/v2, binary"]),
@@ -136,7 +136,7 @@ def in_process(model, rows, seconds):
 def added_latency(model, row, contender):
     """Milliseconds over the in-process call. Short turns, since the machine's pace drifts."""
     gaps = []
-    for _ in range(5):
+    for _ in range(11):
         alone = 1000 * median(in_process(model, row, 1))
         gaps.append(wrk(contender, 1, 1)[1] - alone)
     return median(gaps)
@@ -178,6 +178,7 @@ def main():
                 contender.rates.append(wrk(contender, 32, seconds)[0])
                 # This also waits for what the server still had queued.
                 np.testing.assert_allclose(contender.ask(), expected, rtol=1e-3, atol=1e-4)
+        # Megabytes of JSON take longer to parse than the goal allows, in any server.
         lone = [c for c in contenders if c.server == "dropserve" and len(c.body) < 1e6]
         latencies = {contender.form: added_latency(model, row, contender) for contender in lone}
 

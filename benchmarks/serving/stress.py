@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import gzip
 import json
+import os
 import random
 import shutil
 import tempfile
@@ -22,9 +23,11 @@ import aiohttp
 import dropserve
 import numpy as np
 import psutil
+import uvloop
 from dropserve.runtime.bundle import staged
 from dropserve.service.local import local_server
 from dropserve.service.startup import allow_many_connections
+from servers import CLIENT_CORE, SERVER_CORE
 from tritonclient.http import InferenceServerClient, InferInput, InferResult
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -71,7 +74,7 @@ def export_two(folder):
 def good_requests(models):
     generator = np.random.default_rng(0)
     for index in range(30):
-        x, seed = generator.random((1 + index % 8, 1, 8, 8), np.float32), index % 3
+        x, seed = generator.random((1 + index, 1, 8, 8), np.float32), index % 3
         plain = {model.version: model.predict(x)["output"] for model in models}
         means = {model.version: model.uncertainty(x, 64, seed)["output"].mean for model in models}
         yield Request("/predict", json.dumps({"inputs": x.tolist()}).encode(), {}, plain)
@@ -198,9 +201,12 @@ def main():
         good = list(good_requests(models))
         shutil.copytree(folder / "0", folder / "model")
         options = f"--workers 2 --threads 1 --device cpu --max-seconds {TIME_LIMIT}"
+        # The server inherits one core, and the callers get another.
+        os.sched_setaffinity(0, [SERVER_CORE])
         with local_server(folder / "model", *options.split()) as server:
+            os.sched_setaffinity(0, [CLIENT_CORE])
             run = stress(server, folder, good, args.seconds)
-            outcomes, peaks, recovered, version = asyncio.run(run)
+            outcomes, peaks, recovered, version = uvloop.run(run)
             recovered &= len(workers_of(server)) == 2
 
     for outcome, count in outcomes.most_common():

@@ -53,6 +53,11 @@ def test_rows_samples_and_replies_have_limits(strict):
     assert reply.status_code == 413
 
 
+def test_a_flood_of_empty_lists_is_refused_unparsed(server):
+    reply = server.http.post("/predict", content=b'{"inputs": [' + b"[]," * 5_000_000)
+    assert reply.status_code == 413
+
+
 def test_headers_have_a_limit(strict):
     with strict.connect() as connection:
         connection.sendall(b"POST /predict HTTP/1.1\r\nX-Long: " + b"a" * (65 << 10))

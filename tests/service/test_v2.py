@@ -46,6 +46,7 @@ def test_inference_equals_python(client, model, binary, dtype, compression):
         model_version=model("mlp").version,
         request_id="é1",
         timeout=30_000_000,
+        priority=1,
         request_compression_algorithm=compression,
         response_compression_algorithm=compression,
     )
