@@ -38,7 +38,8 @@ def images(rows: int) -> tuple[torch.Tensor, ...]:
     """Random crops of scikit-learn's two sample photographs."""
     corners = _RANDOM.integers((2, 427 - 224, 640 - 224), size=(rows, 3))
     crops = np.stack([_photographs()[n, y : y + 224, x : x + 224] for n, y, x in corners])
-    return (torch.from_numpy(crops).permute(0, 3, 1, 2).contiguous(),)
+    # In NumPy: torch's threads would go on spinning into the next timing.
+    return (torch.from_numpy(crops.transpose(0, 3, 1, 2).copy()),)
 
 
 def _timm(name: str, **rates: float) -> nn.Module:

@@ -43,8 +43,13 @@ def seconds(run: Callable[[Inputs], object], network: Network, rows: int, budget
     return float(np.mean(times))
 
 
+def budget(rows: int, samples: int) -> float:
+    """Shared work depends on the draws, so the headline cell is averaged for longest."""
+    return 3 if (rows, samples) == (1, 32) else 0.7
+
+
 def time_peer(peer: Peer, network: Network, rows: int, samples: int) -> float:
-    return seconds(lambda inputs: peer(inputs, samples), network, rows, 0.7)
+    return seconds(lambda inputs: peer(inputs, samples), network, rows, budget(rows, samples))
 
 
 def time_ours(model: dropserve.Model, network: Network, rows: int, samples: int) -> float:
@@ -59,7 +64,7 @@ def time_ours(model: dropserve.Model, network: Network, rows: int, samples: int)
                 if "Nothing is dropped" not in str(error):
                     raise
 
-    return seconds(run, network, rows, 3 if (rows, samples) == (1, 32) else 1)
+    return seconds(run, network, rows, budget(rows, samples))
 
 
 def independent_samples(model: dropserve.Model, network: Network) -> int:

@@ -32,6 +32,7 @@ class EvalMode:
         self._probe, self._strip = probe, strip
         self._name = type(probe.network.model).__name__
         self._changed: dict[str, None] = {}
+        self._squeezes: dict[Place, None] = {}
 
     def __call__(self, arrays: Arrays) -> Arrays:
         trace = self._probe.trace(arrays, self.policy)
@@ -50,7 +51,19 @@ class EvalMode:
         self.policy = replace(self.policy, answers={**self.policy.answers, **answers})
         self.vocabularies |= trace.vocabularies
         self._changed |= dict.fromkeys(trace.changed)
+        self._squeezes |= dict.fromkeys(trace.squeezes)
         return trace.outputs
+
+    def require_steady_axes(self, trials: Sequence[Trial]) -> None:
+        def axes(trial: Trial) -> dict[str, int]:
+            return {name: array.ndim for name, array in trial.expected.items()}
+
+        if odd := next((trial for trial in trials if axes(trial) != axes(trials[0])), None):
+            lines = "".join(f"  {p.owner}   {p.source}   {p.code}\n" for p in self._squeezes)
+            raise ExportError(
+                f"{self._name} returns other outputs or axes at {odd} than at {trials[0]}.\n{lines}"
+                "Give each squeeze() the axis to remove, and return the same at every size."
+            )
 
     def require_repeatable(self, trials: Sequence[Trial], comparison: Comparison) -> None:
         """Catch what the probe cannot see, and state that one call leaves for the next."""

@@ -80,10 +80,23 @@ def measure(model: ir.Model, specs: Sequence[Tensor], arrays: Arrays) -> Layout:
         node.domain, node.op_type = "", "ConstantOfShape"
         node.attributes.clear()
         node.attributes.add(ir.AttrTensor("value", ir.tensor(np.ones(1, np.float32))))
+    weights = _weights_as_inputs(twin.graph)
     session = open_session(twin, optimize=False)
-    runs = [session.run(take_rows(arrays, specs, np.arange(rows) % 2)) for rows in ROWS]
+    runs = [session.run(take_rows(arrays, specs, np.arange(rows) % 2) | weights) for rows in ROWS]
     shapes = [tuple(tuple(shape.tolist()) for shape in pair) for pair in zip(*runs, strict=True)]
     return Layout(set(varying), data, dict(zip(measured, shapes, strict=True)))
+
+
+def _weights_as_inputs(graph: ir.Graph) -> Arrays:
+    """An input is read where it lies, whereas a weight is copied several times into a session."""
+    weights = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.size > 4096:
+            weights[name] = tensor.numpy()
+            graph.inputs.append(graph.initializers.pop(name))
+            value.const_value, value.dtype = None, tensor.dtype
+    return weights
 
 
 def _values(graph: ir.Graph) -> list[ir.Value]:

@@ -4,6 +4,7 @@ import gc
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -134,16 +135,16 @@ def _write_plain(
     tidy(plain.model, list(plain.trials[0].expected))
     files = serialise(plain.model, PLAIN)
     clean = require_clean(PLAIN, files)
-    session = open_plain(files)
-    _write(folder, files)
-    del files
-    matches, difference = match_reference(plain, session, origin.reference)
-    outputs = describe_outputs(plain.model.graph, plain.trials, meaning)
+    with _writing(folder, files):
+        session = open_plain(files)
+        matches, difference = match_reference(plain, session, origin.reference)
+        outputs = describe_outputs(plain.model.graph, plain.trials, meaning)
+        batchable = rows_are_independent(plain, session, outputs)
     manifest = Manifest(
         inputs=plain.inputs,
         outputs=tuple(outputs),
         limits=plain.limits,
-        batchable=rows_are_independent(plain, session, outputs),
+        batchable=batchable,
         checks=(*plain.checks, clean, matches),
     )
     _write_witness(folder, session, manifest, plain)
@@ -182,10 +183,10 @@ def _write_sampler(
     sites = tuple(one.site for one in placed.values())
     draft = Sampler(sites=sites, mode="single", input_size=row_size(example.inputs, manifest))
     manifest = manifest.model_copy(update={"sampler": draft})
-    sampler, checks = verify_sampler(
-        files, manifest, plain, marked, list(placed.values()), origin.reference
-    )
-    _write(folder, files)
+    with _writing(folder, files):
+        sampler, checks = verify_sampler(
+            files, manifest, plain, marked, list(placed.values()), origin.reference
+        )
     every_check = (*manifest.checks, *marked.checks, clean, *checks)
     return manifest.model_copy(update={"sampler": sampler, "checks": every_check})
 
@@ -197,6 +198,21 @@ def _without_sampler(manifest: Manifest, error: Exception, origin: Origin) -> Ma
     skipped = Check(name=f"{SAMPLER} matches {origin.reference}", status="not run")
     checks = (*manifest.checks, skipped)
     return manifest.model_copy(update={"no_sampler_reason": reason, "checks": checks})
+
+
+@contextmanager
+def _writing(folder: Path, files: Mapping[str, bytes]) -> Iterator[None]:
+    """Write the files while the block verifies them, and take them back if it fails."""
+    with ThreadPoolExecutor(1) as pool:
+        written = pool.submit(_write, folder, files)
+        try:
+            yield
+        except Exception:
+            written.result()
+            for name in files:
+                (folder / name).unlink()
+            raise
+        written.result()
 
 
 def _write(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -34,6 +34,7 @@ class Trace:
     nonlinear: set[Draw]
     selecting: set[Draw]
     unfrozen: list[Place]
+    squeezes: list[Place]
     vocabularies: dict[str, int]
     # The attributes that the pass changed.
     changed: list[str]
@@ -127,6 +128,7 @@ class Probe:
             nonlinear=taint.nonlinear,
             selecting=taint.selecting,
             unfrozen=taint.unfrozen,
+            squeezes=taint.squeezes,
             vocabularies=taint.vocabularies,
             changed=changed,
         )

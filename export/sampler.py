@@ -61,10 +61,9 @@ class _Builder:
             for old, new in zip(node.outputs, self._emit(node, level), strict=True):
                 self._built[old, level] = new
         self._graph.outputs[:] = [self._by_path(value) for value in self._graph.outputs]
-        # An old node's subgraph would otherwise count as a user of what it read.
-        for graph in (graph for node in self._nodes for graph in subgraphs(node)):
-            for inner in graph.all_nodes():
-                inner.resize_inputs(0)
+        for node in self._nodes:
+            node.resize_inputs(0)
+        self._graph.remove(self._nodes)
 
     def _made_at(self, value: ir.Value, level: int) -> int:
         """The level at which a value is computed, when it is wanted at `level`."""

@@ -53,6 +53,8 @@ class Taint(TorchDispatchMode):
         self.selecting: set[Draw] = set()
         # Normalisation that used the batch's statistics although it has learned ones.
         self.unfrozen: list[Place] = []
+        # Calls of `squeeze()` with no axis, which also remove a batch of one.
+        self.squeezes: list[Place] = []
         self.vocabularies: dict[str, int] = {}
         self._places, self._python = places, python
         self._marks: dict[StorageWeakRef, int] = {}
@@ -88,9 +90,13 @@ class Taint(TorchDispatchMode):
         name = func.overloadpacket.__name__.rstrip("_")
         if isinstance(result, bool | int | float):
             self.escape(inputs)
+        if name == "squeeze" and len(args) == 1 and not kwargs:
+            self.squeezes.append(Places().next())
         if name in _SHAPE_ONLY or name.startswith("new_"):
             return result
 
+        if name == "_to_copy" and _storage(inputs[0]) in self._inputs and inputs[0]._version == 0:
+            self._inputs[_storage(outputs[0])] = self._inputs[_storage(inputs[0])]
         if name == "copy" and inputs[0].nbytes == inputs[0].untyped_storage().nbytes():
             # What it held is gone.
             self._marks[_storage(inputs[0])] = self._read(inputs[1:])

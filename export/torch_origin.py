@@ -41,7 +41,9 @@ class TorchOrigin:
         self.notes: list[str] = []
         self.example = network.example
         self._inputs, self._limits = inputs, limits
-        network.model.eval()
+        # Not twice: a `train()` of the user's own may rescale weights each time it is called.
+        if any(module.training for module in network.model.modules()):
+            network.model.eval()
         self._probe = Probe(network)
         self._eval = EvalMode(self._probe, strip)
         # The policy under which the model, in the mode that it is in, is the plain network.
@@ -55,6 +57,7 @@ class TorchOrigin:
         answers = [trial.expected for trial in trials]
         comparison = Comparison(answers, lambda: probe.rounding(example.inputs, self._calm))
         reference.require_repeatable(trials, comparison)
+        reference.require_steady_axes(trials)
 
         captured = capture(probe, reference.policy, example.inputs, self._inputs)
         markers = filter(is_marker, captured.model.graph.all_nodes())

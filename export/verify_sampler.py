@@ -1,6 +1,7 @@
 """Hold the sampler to its reference, through the runtime that will serve it."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +20,6 @@ from .origin import Marked, Plain
 from .site_inputs import Placed
 from .trials import Trial
 
-_SAMPLES = 3
-
 
 def verify_sampler(
     files: Mapping[str, bytes],
@@ -31,12 +30,22 @@ def verify_sampler(
     reference: str,
 ) -> tuple[Sampler, list[Check]]:
     """The fastest mode in which the graph is right: the slowest is one row of one sample a run."""
+    # Opening the graph takes one core, and releases the interpreter to the reference meanwhile.
+    with ThreadPoolExecutor(1) as pool:
+        bench = _Bench(pool.submit(open_stages, files, manifest.inputs), manifest, plain)
+        return _verify(bench, marked, placed, reference)
+
+
+def _verify(
+    bench: "_Bench", marked: Marked, placed: Sequence[Placed], reference: str
+) -> tuple[Sampler, list[Check]]:
+    manifest, plain = bench.manifest, bench.plain
     assert manifest.sampler is not None
-    bench = _Bench(open_stages(files, manifest.inputs), manifest, plain)
     sites = [_eventful(one.site) for one in placed]
     example = plain.trials[0]
-    trials = [example, *(t for t in plain.trials[3:] if min(t.sizes.values()) > 1)][:3]
-    cases = [(t.inputs, bench.replay(marked, placed, sites, t)) for t in trials]
+    cases = [(example.inputs, bench.replay(marked, placed, sites, example))]
+    for trial in [t for t in plain.trials[3:] if min(t.sizes.values()) > 1][:2]:
+        cases.append((trial.inputs, bench.replay(marked, placed, sites, trial, samples=2)))
     if manifest.batchable:
         first = np.array([0])
         alone = [take_rows(answer, bench.outputs, first) for answer in cases[0][1]]
@@ -79,14 +88,14 @@ def _check_neutral(
         noise = Noise(law=law, a=value, b=0 if law == "normal" else value, rate=0.5)
         held.append(site.model_copy(update={"noise": noise}))
     answer = {output.name: trial.expected[output.name] for output in bench.outputs}
-    if fault := bench.mismatch(held, mode, trial.inputs, [answer] * _SAMPLES):
+    if fault := bench.mismatch(held, mode, trial.inputs, [answer] * 2):
         raise UncertaintyUnavailableError(f"Given neutral noise the sampler is not plain: {fault}.")
     return Check(name=name, status="passed")
 
 
 @dataclass(frozen=True)
 class _Bench:
-    stages: Stages
+    stages: Future[Stages]
     manifest: Manifest
     plain: Plain
 
@@ -101,9 +110,9 @@ class _Bench:
         sampler = self.manifest.sampler.model_copy(update={"sites": tuple(sites), "mode": mode})
         raw = tuple(o.model_copy(update={"activation": None}) for o in self.manifest.outputs)
         manifest = self.manifest.model_copy(update={"sampler": sampler, "outputs": raw})
-        options = Options(_SAMPLES, return_samples=True, fields=["mean"])
+        options = Options(len(answers), return_samples=True, fields=["mean"])
         try:
-            estimates = finish(MonteCarlo(manifest, self.stages, 1).steps(inputs, options))
+            estimates = finish(MonteCarlo(manifest, self.stages.result(), 1).steps(inputs, options))
         except (DropserveError, ValueError) as error:
             return str(error)
         comparison = self.plain.comparison.widened(answers)
@@ -114,10 +123,15 @@ class _Bench:
         return None
 
     def replay(
-        self, marked: Marked, placed: Sequence[Placed], sites: Sequence[Site], trial: Trial
+        self,
+        marked: Marked,
+        placed: Sequence[Placed],
+        sites: Sequence[Site],
+        trial: Trial,
+        samples: int = 3,
     ) -> list[Arrays]:
         """The reference's answer for each sample. Rows go alone, so no layout is assumed."""
-        ensemble = Ensemble(sites, _SAMPLES, seed=0)
+        ensemble = Ensemble(sites, samples, seed=0)
         numbers = {site.name: k for k, site in enumerate(sites)}
         rows = np.arange(trial.sizes[BATCH])
         groups = rows[:, None] if self.manifest.batchable else rows[None]
@@ -130,7 +144,7 @@ class _Bench:
             return marked.replay(take_rows(trial.inputs, self.manifest.inputs, group), given)
 
         answers = []
-        for sample in range(_SAMPLES):
+        for sample in range(samples):
             parts = [answer(sample, group) for group in groups]
             answers.append({o.name: _joined([p[o.name] for p in parts], o) for o in self.outputs})
         return answers

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,14 +92,17 @@ def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     """Hash every file in `folder` into the manifest, and write that beside them."""
-    hashes = {}
-    for path in sorted(folder.iterdir()):
-        if path.name != MANIFEST:
-            with path.open("rb") as file:
-                hashes[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+    with ThreadPoolExecutor() as pool:
+        hashes = dict(zip((path.name for path in paths), pool.map(_hash, paths), strict=True))
     manifest = manifest.model_copy(update={"files": hashes})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
+
+
+def _hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

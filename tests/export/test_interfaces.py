@@ -10,7 +10,15 @@ import torch
 from dropserve import ExportError, InputError
 from dropserve.export import export_model, graphs
 from dropserve.models import MLP, ResNet
-from nets import Net, assert_matches_torch, exported, operators, rows
+from nets import (
+    Net,
+    assert_matches_torch,
+    assert_same_moments,
+    exported,
+    operators,
+    rows,
+    training_draws,
+)
 from torch import nn
 from torch.nn import functional as F
 
@@ -92,7 +100,7 @@ def test_a_batch_axis_that_is_not_the_first_and_a_dynamic_length(tmp_path):
 
 
 REFUSED = {
-    "a squeeze": (lambda self, h: h.squeeze(), "batch = 1"),
+    "a squeeze": (lambda self, h: h.squeeze(), r"batch = 1.*\n.*test_interfaces\.py:\d+"),
     "a branch on values": (lambda self, h: h if h.sum() > 0 else -h, "torch.where"),
     "a loop over rows": (lambda self, h: torch.stack([row + 1 for row in h]), "loops over"),
     "a branch at one row": (lambda self, h: h if h.shape[0] > 1 else -h, "batch = 1"),
@@ -176,12 +184,12 @@ def test_other_precisions(dtype, tmp_path):
 def test_a_conditional_after_a_site(tmp_path):
     def middle(self, h):
         h = F.dropout(h, 0.3, self.training)
-        return torch.cond(self.block.bias.sum() > 0, lambda h: h.sin(), lambda h: h.cos(), [h])
+        return torch.cond(h.square().sum() > 0, lambda h: h.sin(), lambda h: h.cos(), [h])
 
-    model = Net(middle)
-    bundle = exported(model, X, tmp_path)
+    twin = Net(lambda self, h: F.dropout(h, 0.3).sin())
+    bundle = exported(Net(middle), X, tmp_path)
     assert bundle.manifest.no_sampler_reason is None
-    assert bundle.manifest.sampler.mode == "shared"
+    assert_same_moments(bundle.uncertainty(X, samples=256)["output"], training_draws(twin, X))
 
 
 def test_weights_too_large_for_protobuf_go_into_files_of_their_own(tmp_path, monkeypatch):

@@ -168,6 +168,20 @@ def test_the_callers_model_and_seed_are_left_as_they_were(tmp_path):
     assert torch.get_rng_state().equal(seed)
 
 
+class Rescaling(Net):
+    """Dropout as first published: the weights are scaled down on leaving training mode."""
+
+    def train(self, mode=True):
+        self.head.weight.data *= 2 if mode else 0.5
+        return super().train(mode)
+
+
+def test_a_model_already_in_eval_mode_is_not_switched_again(tmp_path):
+    model = Rescaling(lambda self, h: h).eval()
+    answer = exported(model, X, tmp_path).predict(X)["output"]
+    np.testing.assert_allclose(answer, model(X).detach(), atol=1e-5)
+
+
 STRIPPED = {
     "dropout": lambda self, h: F.dropout(h, 0.5),
     "alpha dropout": lambda self, h: F.alpha_dropout(h, 0.5, True),
