@@ -63,7 +63,7 @@ def export(folder: Path) -> None:
             if not bundle.exists() and command(["export", *source, "-o", str(bundle), *options]):
                 raise SystemExit(1)
             if precision == "fp32":
-                np.savez(example, **dropserve.load(bundle, "cpu").prepare(data()))  # type: ignore[arg-type]
+                np.savez(example, **dropserve.load(bundle, "cpu").prepare(data()))
 
 
 def measure(folder: Path, device: str, threads: int) -> None:

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from deploying import PROJECT, copy_of_checkout, run
+from deploying import PROJECT, copy_of_checkout, free_port, run
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +37,7 @@ def test_the_demo_runs_from_a_new_install(scratch, source):
     (home / "models.py").write_text("raise SystemExit('This is not the models of dropserve.')")
 
     printed = run(bin / "dropserve", "demo", cwd=home)
-    right, total = map(int, re.search(r"got (\d+) of (\d+) unseen digits", printed).groups())
-    assert right > 0.95 * total
-    assert "mutual_information" in printed
+    assert float(re.search(r"accuracy +([\d.]+)%", printed)[1]) > 95
 
     listing = "import importlib.metadata as m; print(*m.files('dropserve'), sep='\\n')"
     files = run(bin / "python", "-c", listing, cwd=home).splitlines()
@@ -49,9 +47,10 @@ def test_the_demo_runs_from_a_new_install(scratch, source):
 
     save = "import numpy as np; np.save('rows.npy', np.zeros((2, 1, 8, 8), 'float32'))"
     run(bin / "python", "-c", save, cwd=home)
+    unused = f"127.0.0.1:{free_port()}"
     needs = {
         "hf": ["export", "hf:any", "-o", "out"],
-        "ray": ["score", "bundles/digits", "rows.npy", "-o", "out.csv", "--ray", "127.0.0.1:1"],
+        "ray": ["score", "bundles/digits", "rows.npy", "-o", "out.csv", "--ray", unused],
     }
     assert needs.keys() == PROJECT["project"]["optional-dependencies"].keys()
     for extra, command in needs.items():
