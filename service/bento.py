@@ -27,7 +27,7 @@ from .bodies import parse_object, to_json
 from .catalog import Catalog
 from .pipeline import Pipeline
 from .routes import Routes
-from .settings import Limits, Settings, api_key_from_environment, by_name, name_of
+from .settings import Limits, Settings, StartError, api_key_from_environment, by_name, name_of
 from .startup import require_servable, worker_device
 
 logger = logging.getLogger("dropserve")
@@ -51,6 +51,8 @@ def create_service(
     **config: Any,
 ) -> "Service":
     """Build the service. A mapping names its bundles; `config` goes to `bentoml.service`."""
+    if "path_prefix" in config:
+        raise StartError("path_prefix is not supported: let a proxy add the prefix.")
     named: list[tuple[str, Source]] = []
     for bundle in bundles:
         named += bundle.items() if isinstance(bundle, Mapping) else [(_name(bundle), bundle)]

@@ -15,7 +15,7 @@ class HttpConnection(HttpToolsProtocol):
     _header_bytes: int | None = 0
     _header_timer: asyncio.TimerHandle | None = None
 
-    def connection_made(self, transport: Any) -> None:  # type: ignore[override]
+    def connection_made(self, transport: Any) -> None:
         joined: Any = _JoinedWrites(transport, self.loop)
         super().connection_made(joined)
         self._header_timer = self.loop.call_later(HEADER_SECONDS, transport.close)
