@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import ray_cluster
 from dropserve.service.local import COMMAND
-from scoring import classifier, features, run
+from scoring import classifier, features, pictures, run
+from sourcing import picture
 
 ENVIRONMENT = os.environ | ray_cluster.ENVIRONMENT
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": ENVIRONMENT}
@@ -30,8 +31,8 @@ def cluster():
         yield process, address
 
 
-def start(folder, address):
-    command = [*COMMAND, "score", classifier(), "in.npz", "-o", "ray.csv", "--ray", address]
+def start(folder, address, bundle=classifier, data="in.npz"):
+    command = [*COMMAND, "score", bundle(), data, "-o", "ray.csv", "--ray", address]
     return subprocess.Popen([*command, *OPTIONS], cwd=folder, stderr=subprocess.PIPE, **PIPES)
 
 
@@ -53,6 +54,18 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path):
         deaf.bind(("127.0.0.1", 0))
         with start(tmp_path, f"127.0.0.1:{deaf.getsockname()[1]}") as scoring:
             assert "Ray cannot be reached" in scoring.communicate(timeout=300)[1]
+
+
+@pytest.mark.slow
+def test_images_travel_to_the_actors(cluster, tmp_path):
+    (images := tmp_path / "images").mkdir()
+    for k in range(100):
+        picture(8 + k, 8).save(images / f"{k}.png")
+    assert run("score", pictures(), images, "-o", tmp_path / "one.csv", *OPTIONS) == 0
+    with start(tmp_path, cluster[1], pictures, "images") as scoring:
+        _, log = scoring.communicate(timeout=300)
+    assert scoring.returncode == 0, log
+    assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "one.csv").read_bytes()
 
 
 def test_a_node_killed_midway_changes_nothing_in_the_result(cluster, tmp_path):
