@@ -48,27 +48,23 @@ def score_on_cluster(
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
-    ours = not ray.is_initialized()
-    if ours:
+    # Ray disconnects at exit. Doing so sooner, while its threads still fetch, ends the process.
+    if not ray.is_initialized():
         _connect(cluster.address)
-    try:
-        stored = ray.put(read_bundle(bundle))
-        done = failures = 0
-        while True:
-            try:
-                for scored in _attempt(cluster, stored, source, job, done):
-                    done, failures = done + len(scored.errors), 0
-                    yield scored
-                return
-            # Ray would restart an actor itself, but waits for ever where its node has gone.
-            except ray.exceptions.RayError as error:
-                failures += 1
-                if failures == MAX_RESTARTS:
-                    raise DropserveError(f"Ray's workers keep failing: {error}") from None
-                logger.warning("A Ray worker was lost. Going on from the last finished row.")
-    finally:
-        if ours:
-            ray.shutdown()
+    stored = ray.put(read_bundle(bundle))
+    done = failures = 0
+    while True:
+        try:
+            for scored in _attempt(cluster, stored, source, job, done):
+                done, failures = done + len(scored.errors), 0
+                yield scored
+            return
+        # Ray would restart an actor itself, but waits for ever where its node has gone.
+        except ray.exceptions.RayError as error:
+            failures += 1
+            if failures == MAX_RESTARTS:
+                raise DropserveError(f"Ray's workers keep failing: {error}") from None
+            logger.warning("A Ray worker was lost. Going on from the last finished row.")
 
 
 def _connect(address: str) -> None:
