@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .runtime.errors import (
+from .errors import (
     BundleError,
     DeviceError,
     DropserveError,

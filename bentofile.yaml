@@ -7,6 +7,7 @@ include:
   - /pyproject.toml
   - /README.md
   - /__init__.py
+  - /errors.py
   - /py.typed
   - /cli/
   - /export/

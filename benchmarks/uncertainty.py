@@ -45,7 +45,7 @@ def seconds(run: Callable[[Inputs], object], network: Network, rows: int, budget
 
 def budget(rows: int, samples: int) -> float:
     """Shared work depends on the draws, so the headline cell is averaged for longest."""
-    return 3 if (rows, samples) == (1, 32) else 0.7
+    return 4 if (rows, samples) == (1, 32) else 0.7
 
 
 def time_peer(peer: Peer, network: Network, rows: int, samples: int) -> float:

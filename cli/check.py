@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from ..runtime.errors import BundleError
+from ..errors import BundleError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

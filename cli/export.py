@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import get_args
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import Precision, Task
 
 
@@ -62,6 +62,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     interface.add_argument(
         "--labels", metavar="FILE", type=Path, help="the classes' names, one to a line"
+    )
+    interface.add_argument(
+        "--columns",
+        metavar="A,B,...",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        help="a table's column names, in the model's order",
     )
     interface.add_argument(
         "--tokenizer",
@@ -127,6 +133,7 @@ def run(args: argparse.Namespace) -> None:
         source.example,
         args.output,
         strip=args.strip,
+        columns=args.columns,
         uncertainty=not args.no_uncertainty,
         precision=args.precision,
         max_change=MAX_CHANGE if args.max_change is None else args.max_change,

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..runtime.errors import DropserveError
+from ..errors import DropserveError
 
 # Each is a module here with `configure(parser)` and `run(args)`. It imports anything heavy
 # inside `run`, so that `--help` stays quick.

@@ -28,7 +28,9 @@ def _image() -> bentoml.images.Image:
     return (
         bentoml.images.Image(lock_python_packages=False)
         .python_packages(*packages)
-        .build_include("pyproject.toml", "README.md", "__init__.py", "py.typed", *sorted(source))
+        .build_include(
+            "pyproject.toml", "README.md", "__init__.py", "errors.py", "py.typed", *sorted(source)
+        )
         .run("uv pip install --no-deps ./src")
     )
 

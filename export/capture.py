@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
-from functools import cache
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -17,13 +16,13 @@ import torch
 from torch import nn
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.onnx._internal.exporter import _core, _registration
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import BATCH, Tensor
 from ..runtime.session import Arrays
 from .draws import Draw
-from .graphs import MARKER, OPSET
+from .graphs import MARKER
+from .lowering import to_onnx
 from .places import Place, Places, is_users
 from .policy import Policy
 from .probe import Probe
@@ -61,21 +60,13 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
         ):
             program = torch.export.export(traced, tensors, dynamic_shapes=(axes,), strict=False)
             guards = _guards(program, specs)
-            exported = _core.export(
-                program, registry=_registry(), opset_version=OPSET, verbose=False
-            )
+            model = to_onnx(program)
     except Exception as error:
         raise _explain(error, type(probe.network.model).__name__) from error
     finally:
         probe.state.restore()
-    _name_inputs(exported.model, specs)
-    return Capture(exported.model, traced.log.draws, guards)
-
-
-@cache
-def _registry() -> Any:
-    """`torch.onnx.export` builds this table anew each time, which outlasts a small model."""
-    return _registration.ONNXRegistry.from_torchlib(opset_version=OPSET)
+    _name_inputs(model, specs)
+    return Capture(model, traced.log.draws, guards)
 
 
 class _Log:

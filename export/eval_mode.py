@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..runtime.errors import ExportError, StochasticModelError
+from ..errors import ExportError, StochasticModelError
 from ..runtime.session import Arrays
 from .comparison import Comparison
 from .draws import Draw, listing

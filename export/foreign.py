@@ -9,8 +9,8 @@ import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ..errors import ExportError, StochasticModelError, UncertaintyUnavailableError
 from ..runtime.check import check
-from ..runtime.errors import ExportError, StochasticModelError, UncertaintyUnavailableError
 from ..runtime.manifest import BATCH, Noise, Site, Tensor
 from ..runtime.session import Arrays
 from .comparison import Comparison

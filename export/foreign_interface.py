@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.errors import ExportError, InputError
+from ..errors import ExportError, InputError
 from ..runtime.inputs import count_rows, take_rows
 from ..runtime.manifest import BATCH, Tensor
 from ..runtime.session import Arrays

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from .capture import Guard
 from .trials import Trial, Trials
 

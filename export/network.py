@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import Tensor
 from ..runtime.session import Arrays
 from .scalers import Scaling

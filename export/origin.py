@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import Check, Site, Tensor
 from ..runtime.session import Arrays
 from .comparison import Comparison

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import BATCH, Output, Task
 from .trials import Trial
 

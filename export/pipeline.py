@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
+from ..errors import ExportError, UncertaintyUnavailableError
 from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
-from ..runtime.errors import ExportError, UncertaintyUnavailableError
 from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sampler, Task, Tensor
 from ..runtime.sampling import row_size, sampled_outputs
 from ..runtime.session import Session

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from ..runtime.errors import UncertaintyUnavailableError
+from ..errors import UncertaintyUnavailableError
 from ..runtime.manifest import Site
 from .graphs import is_marker, operands
 from .layout import ROWS, Layout

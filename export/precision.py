@@ -9,9 +9,9 @@ import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from ..errors import ExportError
 from ..runtime.bundle import PLAIN, SAMPLER, Bundle, weights_name
 from ..runtime.device import CPU
-from ..runtime.errors import ExportError
 from ..runtime.manifest import Check, Manifest, Precision
 from ..runtime.model import Model
 from ..runtime.session import Arrays

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 
 # Each module of a copy carries its own path, because tracing replaces modules with proxies.
 PATH = "_dropserve_path"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import Tensor
 
 

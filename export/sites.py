@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import get_args
 
-from ..runtime.errors import UncertaintyUnavailableError
+from ..errors import UncertaintyUnavailableError
 from .comparison import Comparison
 from .draws import Draw, listing, mean_of
 from .origin import UnknownSiteError

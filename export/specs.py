@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.manifest import BATCH, Tensor
 
 DTYPES = (

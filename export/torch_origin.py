@@ -6,7 +6,7 @@ from functools import partial
 
 from torch.nn.modules.dropout import _DropoutNd
 
-from ..runtime.errors import ExportError, StochasticModelError, UncertaintyUnavailableError
+from ..errors import ExportError, StochasticModelError, UncertaintyUnavailableError
 from ..runtime.manifest import Check, Site, Tensor
 from ..runtime.session import Arrays
 from .capture import capture

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime.errors import DropserveError, ExportError
+from ..errors import DropserveError, ExportError
 from ..runtime.manifest import BATCH, Tensor
 from ..runtime.session import Arrays
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ..errors import DropserveError, ExportError, StochasticModelError
 from ..runtime.bundle import PLAIN, weights_of
 from ..runtime.check import check_graph
-from ..runtime.errors import DropserveError, ExportError, StochasticModelError
 from ..runtime.inputs import take_rows
 from ..runtime.manifest import BATCH, Check, Output
 from ..runtime.session import Arrays, Session

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from ..runtime.errors import ExportError
+from ..errors import ExportError
 from ..runtime.inputs import count_rows, take_rows
 from ..runtime.manifest import Check, Precision
 from ..runtime.model import Model, finish

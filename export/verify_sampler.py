@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..errors import DropserveError, UncertaintyUnavailableError
 from ..runtime.bundle import SAMPLER
-from ..runtime.errors import DropserveError, UncertaintyUnavailableError
 from ..runtime.inputs import take_rows
 from ..runtime.manifest import BATCH, Check, Manifest, Noise, Output, Sampler, Site
 from ..runtime.model import finish

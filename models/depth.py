@@ -8,7 +8,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 
 Convention = Literal["huang", "inverted"]
 Mode = Literal["row", "batch"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .depth import Convention, Mode, StochasticDepth, linear_survival
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 
 
 def train(

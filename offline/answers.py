@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import entr
 
+from ..errors import InputError
 from ..runtime.calibration import class_scores, is_binary
-from ..runtime.errors import InputError
 from ..runtime.labels import probabilities
 from ..runtime.manifest import Output
 from ..runtime.statistics import Estimate

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.manifest import Manifest
 from .cells import plain
 from .data import Data, row_name

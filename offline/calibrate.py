@@ -12,9 +12,9 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 from scipy.stats import norm
 
+from ..errors import InputError, UncertaintyUnavailableError
 from ..runtime.bundle import Bundle, read_bundle, staged, write_manifest
 from ..runtime.calibration import LEVELS
-from ..runtime.errors import InputError, UncertaintyUnavailableError
 from ..runtime.manifest import Calibration, Fit, Output
 from ..runtime.model import Model, finish, open_bundle
 from ..runtime.options import Options

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 
 
 def is_text(kind: pa.DataType) -> bool:

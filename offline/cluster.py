@@ -15,8 +15,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..errors import DeviceError, DropserveError, InputError
 from ..runtime.bundle import read_bundle
-from ..runtime.errors import DeviceError, DropserveError, InputError
 from ..runtime.model import open_bundle
 from .batches import Batch, Source
 from .scorer import Job, Scored, Scorer

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.manifest import Output
 from ..runtime.model import Model, finish
 from ..runtime.options import Options

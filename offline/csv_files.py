@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .data import Chunk, Data, folded, row_name
 from .lines import in_chunks, open_text
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import orjson
 
+from ..errors import InputError
 from ..runtime.bundle import read_bundle
 from ..runtime.calibration import fit_of
-from ..runtime.errors import InputError
 from ..runtime.inputs import take_rows
 from ..runtime.manifest import Output
 from ..runtime.model import Model, finish, open_bundle

@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..runtime.errors import DropserveError, InputError
+from ..errors import DropserveError, InputError
 from ..runtime.manifest import Manifest
 from .csv_files import open_csv
 from .data import Chunk, Data

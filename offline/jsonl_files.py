@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .cells import is_list
 from .data import Chunk, Data, row_name
 from .lines import in_chunks, open_text

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from ..errors import InputError
 from ..runtime.calibration import default_ensemble
-from ..runtime.errors import InputError
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model
 from ..runtime.options import Options

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO, TypeVar
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 
 CHUNK_CHARACTERS = 1 << 20
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.manifest import BATCH, Manifest, Tensor
 from .data import Data, folded
 from .formats import LABEL, PATH

@@ -8,8 +8,8 @@ from scipy.stats import norm, spearmanr
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
+from ..errors import InputError
 from ..runtime.calibration import threshold_for
-from ..runtime.errors import InputError
 from ..runtime.manifest import Fit, Output
 from .answers import MIN_VARIANCE, Answer, conformal_scores, noise_count
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib import format as npy
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.manifest import Manifest
 from .cells import to_column
 from .data import Chunk, Data, folded

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.manifest import Tensor
 from ..runtime.model import Model
 from ..runtime.session import Arrays

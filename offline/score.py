@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow as pa
 from tqdm import tqdm
 
+from ..errors import InputError
 from ..runtime.bundle import read_manifest
 from ..runtime.calibration import default_ensemble
-from ..runtime.errors import InputError
 from ..runtime.manifest import Manifest
 from ..runtime.model import load
 from ..runtime.options import Options

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.model import Model, finish
 from ..runtime.options import Options
 from ..runtime.session import Arrays

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..errors import InputError
 from ..runtime.calibration import is_binary
-from ..runtime.errors import InputError
 from ..runtime.manifest import Manifest, Output
 from .batches import Source
 from .cells import innermost, is_text, plain

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .cells import cell_shape, innermost, is_text, plain
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".npz")

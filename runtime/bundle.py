@@ -13,7 +13,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from .errors import BundleError
+from ..errors import BundleError
 from .manifest import FORMAT_VERSION, Manifest
 
 MANIFEST = "manifest.json"

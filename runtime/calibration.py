@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from .errors import InputError
+from ..errors import InputError
 from .manifest import Fit, Manifest, Output
 from .options import Options
 from .statistics import Accumulator, Estimate

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import onnx
 
+from ..errors import BundleError
 from . import operators
 from .bundle import read_bundle
-from .errors import BundleError
 from .onnx_file import is_whole, parse_model, read_model
 from .scope import Scalar, Scope, domain_of
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .errors import InputError
+from ..errors import InputError
 from .manifest import Site
 from .noise import BLOCK, Block, Ensemble, fixed_shape, is_dense
 

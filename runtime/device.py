@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pynvml
 
-from .errors import DeviceError
+from ..errors import DeviceError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .errors import InputError
+from ..errors import InputError
 from .manifest import ImagePreprocessing
 
 FORMATS = ("JPEG", "PNG", "WEBP")

@@ -5,7 +5,7 @@ from numbers import Integral
 
 import numpy as np
 
-from .errors import InputError
+from ..errors import InputError
 from .manifest import Manifest, Output
 from .options import Options
 from .statistics import Estimate

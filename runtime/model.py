@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import BundleError, DeviceError, InputError, UncertaintyUnavailableError
 from .bundle import PLAIN, SAMPLER, Bundle, read_bundle, weights_of
 from .calibration import default_ensemble
 from .check import check_graph
 from .device import Device, choose_device
-from .errors import BundleError, DeviceError, InputError, UncertaintyUnavailableError
 from .inputs import count_rows, prepare, take_rows
 from .labels import Top, require_classes, top_labels
 from .options import Options

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from .errors import BundleError
+from ..errors import BundleError
 
 _EXPORT = "`dropserve export` makes ONNX from a model and its `--weights`."
 _CONVERT = "Convert it to ONNX first."

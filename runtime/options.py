@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
-from .errors import InputError
+from ..errors import InputError
 from .statistics import FIELDS
 
 MAX_SAMPLES = 65_536

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache, cached
 
+from ..errors import InputError
 from .calibration import calibrated, fit_of, require_fitted, temperature_of
 from .coverage import too_few_samples, unseen_risk, varied_gates, varies
-from .errors import InputError
 from .inputs import count_rows, take_rows
 from .manifest import Manifest, Output
 from .noise import BLOCK, Ensemble

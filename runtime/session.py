@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from ..errors import DeviceError, InputError
 from .device import CPU, Device
-from .errors import DeviceError, InputError
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

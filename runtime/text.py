@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from .errors import BundleError, InputError
+from ..errors import BundleError, InputError
 from .manifest import Tensor, TextPreprocessing
 
 TOKENIZER = "tokenizer.json"

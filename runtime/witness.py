@@ -5,7 +5,7 @@ from io import BytesIO
 
 import numpy as np
 
-from .errors import DeviceError, DropserveError
+from ..errors import DeviceError, DropserveError
 from .manifest import BATCH, Manifest, Tensor
 from .session import Arrays
 

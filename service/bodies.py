@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .errors import Refusal, too_large
 from .settings import MIB, Limits
 

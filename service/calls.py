@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..errors import InputError
 from ..runtime.calibration import default_ensemble
-from ..runtime.errors import InputError
 from ..runtime.labels import require_classes, top_labels
 from ..runtime.options import Options
 from ..runtime.preprocessing import is_raw

@@ -8,8 +8,8 @@ from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
+from ..errors import BundleError, DropserveError, InputError
 from ..runtime.bundle import MANIFEST, read_manifest, staged, version_of
-from ..runtime.errors import BundleError, DropserveError, InputError
 from ..runtime.model import load
 from . import metrics
 from .errors import Refusal

@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Iterable
 
-from ..runtime.errors import DeviceError, InputError, UncertaintyUnavailableError
+from ..errors import DeviceError, InputError, UncertaintyUnavailableError
 
 logger = logging.getLogger("dropserve")
 

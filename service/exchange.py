@@ -5,7 +5,7 @@ from time import perf_counter
 
 from starlette.types import Receive, Scope
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .bodies import body_too_large
 from .errors import Refusal, overloaded
 from .settings import MIB, Limits

@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl
 
 import orjson
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from .batches import Answer
 from .bodies import parse_form, parse_object, to_json
 from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, Call, Reply, make_call

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+from ..errors import InputError, UncertaintyUnavailableError
 from ..runtime.calibration import default_ensemble
-from ..runtime.errors import InputError, UncertaintyUnavailableError
 from ..runtime.inputs import count_rows
 from ..runtime.manifest import BATCH
 from ..runtime.model import Model

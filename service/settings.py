@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..runtime.errors import DropserveError
+from ..errors import DropserveError
 
 API_KEY_VARIABLE = "DROPSERVE_API_KEY"
 MIB = 1 << 20

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from ..errors import BundleError
 from ..runtime.bundle import read_manifest
 from ..runtime.check import check
 from ..runtime.device import choose_device, gpu_count
-from ..runtime.errors import BundleError
 from .settings import API_KEY_VARIABLE, StartError
 
 BACKLOG = 2048

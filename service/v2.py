@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.errors import InputError
+from ..errors import InputError
 from ..runtime.manifest import Tensor
 from .batches import Answer
 from .bodies import parse_object, to_json

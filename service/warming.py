@@ -6,8 +6,8 @@ from time import perf_counter
 
 import numpy as np
 
+from ..errors import InputError
 from ..runtime.calibration import default_ensemble
-from ..runtime.errors import InputError
 from ..runtime.manifest import BATCH, Manifest
 from ..runtime.model import Model, finish
 from ..runtime.options import Options

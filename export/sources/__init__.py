@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from .interface import with_interface
 from .request import Request, Source, parse_arguments
 

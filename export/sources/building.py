@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from .hyperparameters import construct, require_agreement, settings_notes
 from .request import Request, explained, listed
 from .weights import Checkpoint, load_weights

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from .request import explained
 
 # Plain data that training scripts leave beside their weights: options, paths and NumPy metrics.

@@ -11,7 +11,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from ...runtime.manifest import BATCH, Task, Tensor
 from .building import build, seeded, untrained
 from .hyperparameters import is_rate, require_agreement

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 
 # Where Lightning, timm's and torchvision's scripts, and many others, keep their settings.
 # A later one wins.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from ...runtime.manifest import Tensor
 from ..specs import as_specs, example_for
 from .files import read_labels, read_tensors

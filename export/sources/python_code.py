@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from .building import build, seeded
 from .hyperparameters import is_rate, require_agreement
 from .request import Request, Source, explained, listed

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ...runtime.errors import DropserveError, ExportError
+from ...errors import DropserveError, ExportError
 from ...runtime.manifest import Preprocessing, Task, Tensor
 
 

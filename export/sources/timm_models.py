@@ -10,7 +10,7 @@ from typing import Any
 import timm
 import timm.data
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from ...runtime.manifest import ImagePreprocessing
 from ..specs import parse_spec
 from .building import build, untrained

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import nn
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from ...runtime.manifest import BATCH, Tensor, TextPreprocessing
 from ...runtime.text import FIELDS, TOKENIZER, TextPreprocessor
 from .request import Source, explained, listed

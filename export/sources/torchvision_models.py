@@ -10,7 +10,7 @@ from torchvision import models
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms._presets import ImageClassification, SemanticSegmentation
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from ...runtime.manifest import ImagePreprocessing
 from .building import build
 from .request import Request, Source, listed

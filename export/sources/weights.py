@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...runtime.errors import ExportError
+from ...errors import ExportError
 from .files import read_tensors
 from .hyperparameters import saved_settings
 from .request import Request, explained, listed

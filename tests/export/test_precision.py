@@ -11,11 +11,11 @@ import pytest
 import torch
 from deploying import program, run
 from dropserve.cli.main import main
+from dropserve.errors import ExportError
 from dropserve.export import export_model, graphs
 from dropserve.export.agreement import prediction_changes
 from dropserve.export.examples import split_examples
 from dropserve.models import train_digits
-from dropserve.runtime.errors import ExportError
 from dropserve.runtime.manifest import Manifest, Output, Tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
