@@ -10,13 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import dropserve
 import numpy as np
 import onnxruntime as ort
 import torch
+from networks import NETWORKS, Network
+
+import dropserve
 from dropserve.export import export_model
 from dropserve.models import MLP
-from networks import NETWORKS, Network
 
 SMALL = Network(lambda: MLP(dropout=0.2, survival=0.8).eval(), lambda n: (torch.randn(n, 64),))
 

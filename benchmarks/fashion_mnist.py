@@ -14,12 +14,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.datasets import load_digits
+
 from dropserve.export import export_model
 from dropserve.models import ResNet, train
 from dropserve.offline.calibrate import calibrate
 from dropserve.offline.charts import risk_coverage, svg
 from dropserve.offline.evaluate import evaluate
-from sklearn.datasets import load_digits
 
 SURVIVAL = {"constant": 1.0, "stochastic": 0.5}
 CLASSES = "T-shirt,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"

@@ -15,11 +15,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
-import dropserve
 import numpy as np
-from dropserve.cli.main import main as command
 from PIL import Image
 from sklearn.datasets import load_sample_images
+
+import dropserve
+from dropserve.cli.main import main as command
 
 PRECISIONS = ("fp32", "fp16", "int8")
 ROWS = 96

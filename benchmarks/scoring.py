@@ -13,13 +13,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import dropserve
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-from dropserve.service.local import COMMAND
 from PIL import Image
+
+import dropserve
+from dropserve.service.local import COMMAND
 
 BATCH_SIZES = (1, 6, 32)
 

@@ -14,11 +14,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import dropserve
 import numpy as np
-from dropserve.export import export_model
 from networks import NETWORKS, Network
 from peers import Inputs, Peer, peers_of
+
+import dropserve
+from dropserve.export import export_model
 
 # Above this many passes only the fastest peer so far is run, or the table would take an hour.
 EVERY_PEER_UP_TO = 64

@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import bentoml
+
 from dropserve import DropserveError
 from dropserve.service import create_service
 

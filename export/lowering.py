@@ -130,5 +130,5 @@ def _decompose(node: Any) -> None:
 def _rename_outputs(program: torch.export.ExportedProgram) -> None:
     """The signature knows the outputs by their nodes' names."""
     nodes = program.graph.output_node().args[0]
-    for spec, node in zip(program.graph_signature.output_specs, nodes, strict=True):  # type: ignore[arg-type]
+    for spec, node in zip(program.graph_signature.output_specs, nodes, strict=True):
         spec.arg.name = node.name

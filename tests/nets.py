@@ -2,12 +2,13 @@
 
 import copy
 
-import dropserve
 import numpy as np
 import onnx
 import torch
-from dropserve.export import export_model
 from torch import nn
+
+import dropserve
+from dropserve.export import export_model
 
 
 class Net(nn.Module):

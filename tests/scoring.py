@@ -4,15 +4,16 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import dropserve
 import numpy as np
 import torch
+from sourcing import letter_tokenizer
+from torch import nn
+
+import dropserve
 from dropserve.cli.main import main
 from dropserve.export import export_model
 from dropserve.runtime.bundle import read_bundle, write_manifest
 from dropserve.runtime.manifest import ImagePreprocessing, TextPreprocessing
-from sourcing import letter_tokenizer
-from torch import nn
 
 COLUMNS = ("age", "height", "weight", "pulse")
 CLASSES = ("cat", "dog", "eel")

@@ -11,8 +11,9 @@ from tempfile import NamedTemporaryFile
 import httpx
 import numpy as np
 import psutil
-from dropserve.service.local import local_server
 from prometheus_client.parser import text_string_to_metric_families
+
+from dropserve.service.local import local_server
 
 FEATURES = 8
 LABELS = ["ant", "bee", "cat"]

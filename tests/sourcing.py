@@ -4,10 +4,11 @@ import io
 import string
 
 import numpy as np
+from PIL import Image
+
 from dropserve.export.sources import Request, load_source
 from dropserve.runtime.manifest import Manifest
 from dropserve.runtime.preprocessing import preprocessor
-from PIL import Image
 
 
 def load(source, **options):

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+
 from dropserve.service.local import COMMAND
 
 HERE = Path(__file__).resolve().parent

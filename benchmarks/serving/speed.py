@@ -18,11 +18,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-import dropserve
 import httpx
 import numpy as np
 import servers
 from tritonclient.http import InferResult
+
+import dropserve
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 V2 = "/v2/models/model/infer"
@@ -56,8 +57,9 @@ def bundle_of(name):
     folder = servers.BUILD / "serving" / name
     if not folder.exists():
         import timm
-        from dropserve.export import export_model
         from torch import nn
+
+        from dropserve.export import export_model
 
         if name == "mlp":
             hidden = [nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]

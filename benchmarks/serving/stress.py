@@ -20,15 +20,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
-import dropserve
 import numpy as np
 import psutil
 import uvloop
+from servers import CLIENT_CORE, SERVER_CORE
+from tritonclient.http import InferenceServerClient, InferInput, InferResult
+
+import dropserve
 from dropserve.runtime.bundle import staged
 from dropserve.service.local import local_server
 from dropserve.service.startup import allow_many_connections
-from servers import CLIENT_CORE, SERVER_CORE
-from tritonclient.http import InferenceServerClient, InferInput, InferResult
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 V2 = "/v2/models/model/infer"
@@ -60,6 +61,7 @@ class Request:
 
 def export_two(folder):
     import torch
+
     from dropserve.export import export_model
     from dropserve.models import ResNet
 

@@ -10,6 +10,7 @@ import onnx
 import pytest
 import safetensors.numpy
 import torch
+
 from dropserve.cli import check
 from dropserve.runtime.bundle import PLAIN, SAMPLER, write_manifest
 from dropserve.runtime.manifest import Manifest

@@ -3,6 +3,7 @@ import shlex
 import subprocess
 
 import httpx
+
 from dropserve.service.local import COMMAND, local_server
 
 

@@ -3,13 +3,14 @@
 import subprocess
 import sys
 
-import dropserve
 import numpy as np
 import pytest
 import timm
 import torch
-from dropserve.cli.main import main
 from sourcing import encoded, letter_tokenizer, picture, save_bert
+
+import dropserve
+from dropserve.cli.main import main
 
 LAYERS = """\
 from torch import nn

@@ -1,11 +1,12 @@
 import shutil
 
-import dropserve
 import pytest
 import torch
+from serving import FEATURES, rows
+
+import dropserve
 from dropserve.export import export_model
 from dropserve.models import MLP
-from serving import FEATURES, rows
 
 
 @pytest.fixture(scope="session")

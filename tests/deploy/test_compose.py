@@ -18,6 +18,7 @@ from deploying import (
     running,
     wait_until_ready,
 )
+
 from dropserve.service import Limits
 
 SERVICES = COMPOSE["services"]

@@ -8,8 +8,9 @@ from contextlib import ExitStack
 import httpx
 import pytest
 from deploying import ROOT, assert_serves, free_port, program, running, wait_until_ready
-from dropserve.service.local import COMMAND
 from serving import eventually
+
+from dropserve.service.local import COMMAND
 
 pytestmark = pytest.mark.slow
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import dropserve
 import numpy as np
 import pytest
 import torch
-from dropserve.export import export_model
 from sourcing import load, picture
 from torch import nn
+
+import dropserve
+from dropserve.export import export_model
 
 pytestmark = pytest.mark.slow
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from nets import exported, operators, rows
+
 from dropserve import ExportError, StochasticModelError
 from dropserve.export import export_model
-from nets import exported, operators, rows
 
 GRAPHS = {
     "training mode": """<ir_version: 8, opset_import: ["": 17]>

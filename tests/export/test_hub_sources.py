@@ -9,10 +9,11 @@ import timm
 import torch
 import torchvision
 import transformers
-from dropserve import ExportError, InputError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sourcing import encoded, letter_tokenizer, load, picture, preprocessor_of, save_bert
+
+from dropserve import ExportError, InputError
 
 
 def assert_prepares_like(source, reference, mode="RGB"):

@@ -7,9 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
-from dropserve import ExportError, InputError
-from dropserve.export import export_model, graphs
-from dropserve.models import MLP, ResNet
 from nets import (
     Net,
     assert_matches_torch,
@@ -21,6 +18,10 @@ from nets import (
 )
 from torch import nn
 from torch.nn import functional as F
+
+from dropserve import ExportError, InputError
+from dropserve.export import export_model, graphs
+from dropserve.models import MLP, ResNet
 
 X = rows(3, 8)
 Pair = namedtuple("Pair", ["label", "x"])

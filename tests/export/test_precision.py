@@ -2,7 +2,6 @@ import collections
 import platform
 import sys
 
-import dropserve
 import numpy as np
 import onnx
 import onnx.parser
@@ -10,6 +9,12 @@ import onnxruntime
 import pytest
 import torch
 from deploying import program, run
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nets import Net, exported, operators, rows
+from torch import nn
+
+import dropserve
 from dropserve.cli.main import main
 from dropserve.errors import ExportError
 from dropserve.export import export_model, graphs
@@ -17,10 +22,6 @@ from dropserve.export.agreement import prediction_changes
 from dropserve.export.examples import split_examples
 from dropserve.models import train_digits
 from dropserve.runtime.manifest import Manifest, Output, Tensor
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from nets import Net, exported, operators, rows
-from torch import nn
 
 LOWER = ["fp16", "int8"]
 

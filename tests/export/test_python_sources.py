@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from sourcing import load
+
 from dropserve import ExportError
 from dropserve.export.sources import parse_arguments
-from sourcing import load
 
 INPUT = ("x:float32[batch,3]",)
 CODE = """

@@ -10,11 +10,12 @@ import uuid
 import numpy as np
 import pytest
 import torch
-from dropserve import ExportError, StochasticModelError
-from dropserve.export import export_model
 from nets import Net, assert_matches_torch, exported, operators, rows
 from torch import nn
 from torch.nn import functional as F
+
+from dropserve import ExportError, StochasticModelError
+from dropserve.export import export_model
 
 X = rows(3, 8)
 GLOBAL_GENERATOR = np.random.default_rng(0)

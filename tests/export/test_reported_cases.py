@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from dropserve import StochasticModelError
 from nets import assert_same_moments, exported
+
+from dropserve import StochasticModelError
 
 CASES = sorted(Path(__file__).parents[3].glob("shared/cases/*.py"))
 

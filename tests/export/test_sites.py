@@ -5,12 +5,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from dropserve import UncertaintyUnavailableError
-from dropserve.models import StochasticDepth
 from nets import Net, assert_matches_torch, assert_same_moments, exported, rows, training_draws
 from timm.layers import DropBlock2d
 from torch import nn
 from torch.nn import functional as F
+
+from dropserve import UncertaintyUnavailableError
+from dropserve.models import StochasticDepth
 
 X = rows(2, 8)
 

@@ -4,9 +4,6 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from dropserve import ExportError, InputError
-from dropserve.export import export_model
-from dropserve.export.scalers import read_scaler
 from nets import Net, exported, rows
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import (
@@ -19,6 +16,10 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 from torch.nn import functional as F
+
+from dropserve import ExportError, InputError
+from dropserve.export import export_model
+from dropserve.export.scalers import read_scaler
 
 COLUMNS = list("abcdefgh")
 RAW = rows(50, 8).numpy() * np.logspace(-2, 4, 8) + np.logspace(-2, 5, 8)

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from dropserve import ExportError
 from sourcing import load
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
+
+from dropserve import ExportError
 
 CODE = """
 import torch

@@ -3,13 +3,14 @@ import math
 
 import pytest
 import torch
-from dropserve.models import StochasticDepth, linear_survival
-from dropserve.models.depth import computing_every_branch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from dropserve.models import StochasticDepth, linear_survival
+from dropserve.models.depth import computing_every_branch
 
 conventions = pytest.mark.parametrize("convention", ["huang", "inverted"])
 modes = pytest.mark.parametrize("mode", ["row", "batch"])

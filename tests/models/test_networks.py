@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
+
 from dropserve import InputError
 from dropserve.models import MLP, ResNet, StochasticDepth, split_digits, train, train_digits
-from torch import nn
 
 
 @pytest.mark.parametrize(

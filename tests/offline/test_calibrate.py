@@ -6,14 +6,15 @@ from functools import cache
 import httpx
 import numpy as np
 import pytest
-from dropserve import InputError, UncertaintyUnavailableError
-from dropserve.offline.calibrate import calibrate, conformal_thresholds
-from dropserve.offline.evaluate import evaluate
-from dropserve.service.local import local_server
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
 from scoring import TASKS, classifier, features, heads, labelled, model, pictures, run, variant
+
+from dropserve import InputError, UncertaintyUnavailableError
+from dropserve.offline.calibrate import calibrate, conformal_thresholds
+from dropserve.offline.evaluate import evaluate
+from dropserve.service.local import local_server
 
 SAMPLES, SEED = 24, 5
 ROWS = 20_000

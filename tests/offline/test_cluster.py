@@ -10,9 +10,10 @@ import time
 import numpy as np
 import pytest
 import ray_cluster
-from dropserve.service.local import COMMAND
 from scoring import classifier, features, pictures, run
 from sourcing import picture
+
+from dropserve.service.local import COMMAND
 
 ENVIRONMENT = os.environ | ray_cluster.ENVIRONMENT
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": ENVIRONMENT}

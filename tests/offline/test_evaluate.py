@@ -5,9 +5,6 @@ import re
 
 import numpy as np
 import pytest
-from dropserve import InputError
-from dropserve.offline import measures
-from dropserve.offline.evaluate import evaluate
 from scipy.special import entr, expit, softmax
 from scipy.stats import mannwhitneyu, norm, spearmanr
 from scoring import (
@@ -25,6 +22,10 @@ from scoring import (
 )
 from sklearn.metrics import jaccard_score
 from sourcing import picture
+
+from dropserve import InputError
+from dropserve.offline import measures
+from dropserve.offline.evaluate import evaluate
 
 
 def report_of(bundle, data, **options):

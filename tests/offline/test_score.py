@@ -13,10 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from dropserve import DropserveError, InputError
-from dropserve.offline import lines
-from dropserve.offline.score import score
-from dropserve.service.local import COMMAND
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scoring import (
@@ -32,6 +28,11 @@ from scoring import (
     words,
 )
 from sourcing import picture
+
+from dropserve import DropserveError, InputError
+from dropserve.offline import lines
+from dropserve.offline.score import score
+from dropserve.service.local import COMMAND
 
 X = features(50)
 RECORDS = [

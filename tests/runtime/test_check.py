@@ -1,15 +1,16 @@
 import warnings
 from pathlib import Path
 
-import dropserve
 import numpy as np
 import onnx
 import pytest
-from dropserve.runtime import operators
-from dropserve.runtime.check import check_graph
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
+
+import dropserve
+from dropserve.runtime import operators
+from dropserve.runtime.check import check_graph
 
 FALSE = "Constant <value = bool {0}> ()"
 TRUE = "Constant <value = bool {1}> ()"

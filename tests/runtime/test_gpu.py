@@ -1,11 +1,12 @@
 """On a real GPU, every kind of graph gives the CPU's answers. `make test-gpu` runs these."""
 
-import dropserve
 import numpy as np
 import pytest
-from dropserve.models import MLP, ResNet
 from nets import exported, rows
 from torch import nn
+
+import dropserve
+from dropserve.models import MLP, ResNet
 
 pytestmark = pytest.mark.gpu
 

@@ -3,14 +3,15 @@ import zlib
 
 import numpy as np
 import pytest
-from dropserve import InputError
-from dropserve.runtime.images import ImagePreprocessor
-from dropserve.runtime.manifest import ImagePreprocessing
-from dropserve.runtime.preprocessing import is_raw
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from sourcing import encoded, picture
+
+from dropserve import InputError
+from dropserve.runtime.images import ImagePreprocessor
+from dropserve.runtime.manifest import ImagePreprocessing
+from dropserve.runtime.preprocessing import is_raw
 
 
 def preparer(**fields):

@@ -4,21 +4,22 @@ import json
 import shutil
 from types import SimpleNamespace
 
-import dropserve
 import numpy as np
 import onnx
 import pynvml
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from nets import Net, assert_matches_torch, exported, rows
+from torch.nn import functional as F
+
+import dropserve
 from dropserve import BundleError, DeviceError, InputError, StochasticModelError
 from dropserve.export import export_model
 from dropserve.runtime import device, session
 from dropserve.runtime.bundle import read_manifest, write_manifest
 from dropserve.runtime.inputs import convert
 from dropserve.runtime.manifest import Tensor
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from nets import Net, assert_matches_torch, exported, rows
-from torch.nn import functional as F
 
 X = rows(3, 8)
 MODEL = Net(lambda self, h: F.dropout(h, 0.3, self.training))

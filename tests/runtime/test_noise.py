@@ -1,11 +1,12 @@
 """Properties of the noise, and of the plans that feed it to the graph."""
 
 import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
 from dropserve.runtime.manifest import Noise, Site
 from dropserve.runtime.noise import Block, Ensemble
 from dropserve.runtime.plan import feed_name, plan, spans, split_count
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 quick = settings(derandomize=True, deadline=None, max_examples=40, database=None)
 rates = st.floats(0.01, 0.99)

@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from dropserve import InputError
-from dropserve.runtime.manifest import Tensor, TextPreprocessing
-from dropserve.runtime.text import FIELDS, TOKENIZER, TextPreprocessor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sourcing import letter_tokenizer
+
+from dropserve import InputError
+from dropserve.runtime.manifest import Tensor, TextPreprocessing
+from dropserve.runtime.text import FIELDS, TOKENIZER, TextPreprocessor
 
 LIMIT = 16
 

@@ -3,17 +3,18 @@
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-import dropserve
 import numpy as np
 import pytest
 import torch
-from dropserve import ExportError, InputError
-from dropserve.runtime.bundle import read_bundle
-from dropserve.runtime.device import Device
 from nets import Net, exported, rows
 from scipy.special import entr, expit, softmax
 from torch import nn
 from torch.nn import functional as F
+
+import dropserve
+from dropserve import ExportError, InputError
+from dropserve.runtime.bundle import read_bundle
+from dropserve.runtime.device import Device
 
 X = rows(4, 8)
 KEEP = (0.9, 0.7, 0.5)

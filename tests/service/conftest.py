@@ -2,15 +2,16 @@
 
 from functools import cache
 
-import dropserve
 import pytest
 import torch
-from dropserve.cli.main import main
-from dropserve.export import export_model
-from dropserve.models import MLP
 from serving import FEATURES, LABELS, rows, serving
 from sourcing import save_bert
 from torch import nn
+
+import dropserve
+from dropserve.cli.main import main
+from dropserve.export import export_model
+from dropserve.models import MLP
 
 
 class Pair(nn.Module):

@@ -5,6 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from prometheus_client import REGISTRY
+from serving import ENDLESS, assert_close, eventually, rows
+
 from dropserve import InputError
 from dropserve.runtime.options import Options
 from dropserve.service import batcher, batches
@@ -12,8 +15,6 @@ from dropserve.service.batcher import Batcher, Job, Pace
 from dropserve.service.errors import Refusal
 from dropserve.service.served import Served
 from dropserve.service.settings import Settings
-from prometheus_client import REGISTRY
-from serving import ENDLESS, assert_close, eventually, rows
 
 
 @pytest.fixture

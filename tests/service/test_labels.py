@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from serving import LABELS, assert_close, rows
+
 from dropserve import Estimate, InputError
 from dropserve.runtime.labels import top_labels
 from dropserve.runtime.manifest import Manifest, Output
-from serving import LABELS, assert_close, rows
 
 X = rows(4)
 

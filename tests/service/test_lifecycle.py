@@ -10,12 +10,13 @@ import httpx
 import onnx
 import psutil
 import pytest
+from serving import assert_close, eventually, rows, serving
+from starlette.testclient import TestClient
+
 from dropserve.cli.main import main
 from dropserve.runtime.bundle import read_manifest, staged, write_manifest
 from dropserve.service import catalog, create_service, startup
 from dropserve.service.local import COMMAND
-from serving import assert_close, eventually, rows, serving
-from starlette.testclient import TestClient
 
 X = rows(2)
 

@@ -3,9 +3,10 @@ import os
 from contextlib import ExitStack
 
 import pytest
+from serving import ENDLESS, eventually, rows, serving
+
 from dropserve import DeviceError, UncertaintyUnavailableError
 from dropserve.service.errors import as_refusal
-from serving import ENDLESS, eventually, rows, serving
 
 MIB = 1 << 20
 ONE = {"inputs": rows(1).tolist()}

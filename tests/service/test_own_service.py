@@ -11,8 +11,9 @@ import bentoml
 import httpx
 import numpy as np
 import pytest
-from dropserve.service import create_service
 from serving import assert_close, rows
+
+from dropserve.service import create_service
 
 X = rows(2)
 SERVICE = """

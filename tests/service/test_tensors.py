@@ -6,14 +6,15 @@ from contextlib import suppress
 import numpy as np
 import orjson
 import pytest
-from dropserve import InputError
-from dropserve.service.bodies import to_json
-from dropserve.service.tensors import DTYPES, read_tensors, write_tensor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from tritonclient.http import InferenceServerClient, InferInput, InferResult
 from tritonclient.utils import np_to_triton_dtype
+
+from dropserve import InputError
+from dropserve.service.bodies import to_json
+from dropserve.service.tensors import DTYPES, read_tensors, write_tensor
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 numbers = arrays.arrays(

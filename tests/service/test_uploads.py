@@ -11,14 +11,15 @@ import httpx
 import numpy as np
 import pytest
 import timm
-from dropserve.service import Limits
-from dropserve.service.calls import make_call
-from dropserve.service.served import Served
-from dropserve.service.settings import Settings
 from PIL import Image, ImageOps
 from serving import assert_close, run_examples, serving
 from sourcing import encoded, letter_tokenizer, picture
 from tritonclient.http import InferenceServerClient, InferInput
+
+from dropserve.service import Limits
+from dropserve.service.calls import make_call
+from dropserve.service.served import Served
+from dropserve.service.settings import Settings
 
 TURNED = Image.Exif()
 TURNED[0x0112] = 6
