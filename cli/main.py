@@ -12,7 +12,7 @@ from ..errors import DropserveError
 COMMANDS = ("export", "check", "serve", "score", "evaluate", "calibrate", "demo")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dropserve",
         description="Export a PyTorch model to checked ONNX, and serve it with its uncertainty.",
@@ -23,7 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     try:
         return args.run(args) or 0
     except DropserveError as error:

@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
@@ -48,19 +48,23 @@ class Capture:
 
 def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor]) -> Capture:
     traced = _Traced(probe, policy, specs)
-    dynamic = torch.export.Dim.DYNAMIC
+    # Unlike DYNAMIC, AUTO lets the trace finish where an axis gets fixed, so we can say where.
+    dynamic = torch.export.Dim.AUTO
     axes = tuple({i: dynamic for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs)
     tensors = tuple(probe.network.tensors(arrays))
     try:
         with (
             _quiet(),
+            _symbolic_len(probe.namespaces.values()),
             # The trace must not assume a size other than one; and `torch.cond` needs the compiler.
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             torch.compiler.set_stance("default"),
         ):
             program = torch.export.export(traced, tensors, dynamic_shapes=(axes,), strict=False)
-            guards = _guards(program, specs)
+            guards = _guards(traced.log.sizes)
             model = to_onnx(program)
+    except ExportError:
+        raise
     except Exception as error:
         raise _explain(error, type(probe.network.model).__name__) from error
     finally:
@@ -74,18 +78,24 @@ class _Log:
 
     def __init__(self) -> None:
         self.draws: list[Draw] = []
+        self.sizes: list[tuple[str, Any]] = []
 
 
 class _Traced(nn.Module):
     def __init__(self, probe: Probe, policy: Policy, specs: Sequence[Tensor]) -> None:
         super().__init__()
         self.network, self.policy, self.log = probe.network, policy, _Log()
-        self.batch_axes = [spec.batch_axis for spec in specs]
+        self.shapes = [spec.shape for spec in specs]
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        pairs = zip(tensors, self.batch_axes, strict=True)
-        rows = [tensor.shape[axis] for tensor, axis in pairs if axis is not None]
+        self.log.sizes = [
+            (axis, size)
+            for shape, tensor in zip(self.shapes, tensors, strict=True)
+            for axis, size in zip(shape, tensor.shape, strict=True)
+            if isinstance(axis, str)
+        ]
+        rows = [size for axis, size in self.log.sizes if axis == BATCH]
 
         def marker(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
             batch = set().union(*map(_symbols, rows))
@@ -107,21 +117,43 @@ def _symbols(size: Any) -> set[Any]:
     return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
 
 
-def _guards(program: Any, specs: Sequence[Tensor]) -> list[Guard]:
-    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    sizes: list[tuple[Any, str]] = [
-        (size.node, axis)
-        for spec, value in zip(specs, values[-len(specs) :], strict=True)
-        for axis, size in zip(spec.shape, value.shape, strict=True)
-        if isinstance(axis, str) and isinstance(size, torch.SymInt)
-    ]
-    axes = {node._expr: axis for node, axis in sizes}
+def _guards(sizes: Sequence[tuple[str, Any]]) -> list[Guard]:
+    """The user's tests of sizes. One that fixes a dynamic axis refuses the export."""
+    axes = {size.node._expr: axis for axis, size in sizes}
     guards = []
-    for guard in sizes[0][0].shape_env.guards:
+    for guard in sizes[0][1].node.shape_env.guards:
         frame = guard.sloc.framework_loc
         if is_users(getattr(frame, "filename", __file__)):
             guards.append(Guard(guard.expr, axes, Place("", frame.filename, frame.lineno)))
+    for axis, size in sizes:
+        if not _symbols(size):
+            fixing = [
+                g for g in guards if g.condition.is_Equality and g.condition.has(size.node._expr)
+            ]
+            lines = "".join(f"  {g.place.source}   {g.place.code}\n" for g in fixing[:1])
+            raise ExportError(
+                f"The trace holds only for {axis} = {size}: the model loops over that axis in "
+                f"Python, or turns its size into a plain number.\n{lines}Work on the whole tensor "
+                f"at once, or give any axis other than {BATCH} its fixed size."
+            )
     return guards
+
+
+@contextmanager
+def _symbolic_len(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """Python's `len` must return a plain number, so `len(x)` would fix the batch."""
+
+    def symbolic(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+    patched = [namespace for namespace in namespaces if "len" not in namespace]
+    for namespace in patched:
+        namespace["len"] = symbolic
+    try:
+        yield
+    finally:
+        for namespace in patched:
+            del namespace["len"]
 
 
 def _name_inputs(model: ir.Model, specs: Sequence[Tensor]) -> None:
@@ -169,12 +201,6 @@ def _explain(error: BaseException, name: str) -> ExportError:
         return ExportError(
             f"{name} lets a tensor's values steer Python, so a graph would keep only the path that "
             f"the example took.{where}\nUse torch.where or torch.cond there."
-        )
-    if "specialized" in str(error) or "specialization" in str(error):
-        return ExportError(
-            f"{name} works only at the example's size of an axis that must be dynamic: it loops "
-            f"over that axis in Python, or compares its size with a number.{where}\nWork on the "
-            f"whole tensor at once, or give any axis other than {BATCH} its fixed size."
         )
     return ExportError(
         f"Torch cannot trace {name} into ONNX: {type(chain[-1]).__name__}: {cause_text}{where}\n"

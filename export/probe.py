@@ -50,6 +50,7 @@ class Probe:
 
     def __init__(self, network: Network) -> None:
         self.network = network
+        self.namespaces: dict[int, dict[str, Any]] = {}
         self._generators = numpy_generators()
         self.remember()
 
@@ -116,6 +117,7 @@ class Probe:
             outputs, changed = to_arrays(result.outputs), self.state.changed()
         finally:
             self.state.restore()
+        self.namespaces |= python.namespaces
         reaching = {name: taint.draws_in([tensor]) for name, tensor in result.outputs.items()}
         steering = python.used
         live = steering.union(*reaching.values())

@@ -52,6 +52,8 @@ class PythonWatch:
         self._used: set[Draw] = set()
         self._attributes: dict[str, set[Draw]] = defaultdict(set)
         self._codes: set[CodeType] = set()
+        # By identity, the globals of the user's code that mentions `len`.
+        self.namespaces: dict[int, dict[str, Any]] = {}
         self._places, self._generators = places, generators
         self._states = fingerprints(generators) if generators else []
 
@@ -97,6 +99,8 @@ class PythonWatch:
         if not is_users(frame.f_code.co_filename):
             return None
         self._codes.add(frame.f_code)
+        if "len" in frame.f_code.co_names:
+            self.namespaces[id(frame.f_globals)] = frame.f_globals
         return self._follower(frame) if self._generators else None
 
     def _on_profile(self, frame: FrameType, event: str, function: Any) -> None:

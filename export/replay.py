@@ -66,6 +66,7 @@ class _Injector(TorchDispatchMode):
         first = args[0].clone() if isinstance(args[0], torch.Tensor) else None
         result = func(*args, **kwargs)
         values = self._given(draw.place, result.shape)
+        is_toss = draw.noise is not None and draw.noise.law == "bernoulli"
         if draw.raw and draw.noise:
             values = np.where(values == np.float32(draw.noise.a), *draw.raw)
         noise = torch.tensor(values)
@@ -73,7 +74,7 @@ class _Injector(TorchDispatchMode):
         chance = arguments.get("p", first)
         if name.startswith("rrelu") and first is not None:
             noise = torch.where(first > 0, first, first * noise)
-        elif name.startswith("bernoulli") and isinstance(chance, torch.Tensor):
+        elif name.startswith("bernoulli") and isinstance(chance, torch.Tensor) and not is_toss:
             noise = noise < chance
         elif name == "normal":
             noise = arguments["mean"] + arguments["std"] * noise

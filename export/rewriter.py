@@ -29,6 +29,8 @@ _ENTERED = {
     *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
     *(F.rrelu, F.multi_head_attention_forward),
 }
+# Calls that fill a tensor with one number, and which argument that is.
+_FILLS = {"tensor": 0, "full": 1, "full_like": 1, "new_full": 2}
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Rewriter(TorchFunctionMode):
         self._places, self._source, self._policy = places, source, policy
         self._on_escape = on_escape
         self._known: dict[int, _Known] = {}
+        self._filled: dict[int, tuple[Tensor, float]] = {}
 
     def layer_noise(
         self, operator: str, noise: Noise, neutral: float | None, shape: Sequence[int], like: Tensor
@@ -96,6 +99,18 @@ class Rewriter(TorchFunctionMode):
             return args[0].copy_(result) if in_place else result
         if name in RECURRENT and len(args) == 9 and isinstance(args[3], bool):
             return stack(self, name, *args)
+        if name in _FILLS and len(args) > _FILLS[name] and type(args[_FILLS[name]]) is float:
+            filled = func(*args, **kwargs)
+            self._filled[id(filled)] = filled, args[_FILLS[name]]
+            return filled
+        if (
+            full_name == "bernoulli"
+            and len(args) == 1
+            and not kwargs
+            and id(args[0]) in self._filled
+        ):
+            # A tensor of one probability is that number, which lets the draw be a gate.
+            args = args if args[0]._version else (args[0], self._filled[id(args[0])][1])
         if primitive := read_primitive(full_name, args, kwargs):
             draw = Draw(self._places.next(), name, primitive.noise)
             noise = self._noise(draw, primitive.shape, primitive.dtype)
@@ -136,7 +151,8 @@ class Rewriter(TorchFunctionMode):
                 return func(*args)
             kind = {"__bool__": bool, "__int__": int}.get(full_name, float)
             return bool(answer) if args[0].dtype == torch.bool and kind is float else kind(answer)
-        if name in ("where", "masked_fill") and len(args) == 3:
+        fills = name == "setitem" and getattr(args[1], "shape", None) == args[0].shape
+        if (name in ("where", "masked_fill") or fills) and len(args) == 3:
             blended = self._blend(func, full_name, args)
             if blended is not None:
                 return blended
@@ -207,7 +223,7 @@ class Rewriter(TorchFunctionMode):
 
     def _blend(self, func: Any, full_name: str, args: tuple[Any, ...]) -> Tensor | None:
         """The mean of a selection whose toss is held at its mean."""
-        if "masked_fill" in full_name:
+        if "where" not in full_name:
             otherwise, mask, chosen = args
         else:
             mask, chosen, otherwise = args if func is torch.where else (args[1], args[0], args[2])

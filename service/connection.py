@@ -24,7 +24,7 @@ class HttpConnection(HttpToolsProtocol):
         self._stop_timer()
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:
         cycle, before = self.cycle, self._header_bytes
         super().data_received(data)
         if before is None or self.cycle is not cycle:

@@ -103,7 +103,10 @@ def test_a_batch_axis_that_is_not_the_first_and_a_dynamic_length(tmp_path):
 REFUSED = {
     "a squeeze": (lambda self, h: h.squeeze(), r"batch = 1.*\n.*test_interfaces\.py:\d+"),
     "a branch on values": (lambda self, h: h if h.sum() > 0 else -h, "torch.where"),
-    "a loop over rows": (lambda self, h: torch.stack([row + 1 for row in h]), "loops over"),
+    "a loop over rows": (
+        lambda self, h: torch.stack([row + 1 for row in h]),
+        r"loops over.*\n +test_interfaces\.py:\d+",
+    ),
     "a branch at one row": (lambda self, h: h if h.shape[0] > 1 else -h, "batch = 1"),
     "a branch at many rows": (lambda self, h: -h if h.shape[0] > 100 else h, "batch = 101"),
     "a branch at a multiple": (lambda self, h: h if h.shape[0] % 16 else -h, "batch = 16"),

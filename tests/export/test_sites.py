@@ -63,6 +63,11 @@ def clamped_in_training(self, h):
     return h
 
 
+def assigned(self, h):
+    h[torch.rand_like(h) < 0.3] = 0
+    return h / 0.7
+
+
 def depth(convention, mode):
     torch.manual_seed(0)
     return layer(StochasticDepth(nn.Linear(16, 16), 0.7, convention=convention, mode=mode))
@@ -106,10 +111,16 @@ SAMPLED = {
         "shared",
     ),
     "floor": (
-        Net(in_training(lambda s, h: h.div(0.7) * (0.7 + torch.rand(h.shape[0], 1)).floor_())),
+        Net(in_training(lambda s, h: h.div(0.7) * (0.7 + torch.rand(len(h), 1)).floor_())),
         "gate",
         "shared",
     ),
+    "a tensor of one rate": (
+        Net(in_training(lambda s, h: h * torch.bernoulli(h.new_full((len(h), 1), 0.7)) / 0.7)),
+        "gate",
+        "shared",
+    ),
+    "assignment": (Net(in_training(assigned)), "mask", "shared"),
     "huang by batch": (depth("huang", "batch"), "gate", "shared"),
     "inverted by row": (depth("inverted", "row"), "gate", "shared"),
     "a python if": (Net(branch_skip), "gate", "shared"),
