@@ -61,7 +61,7 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
             torch.compiler.set_stance("default"),
         ):
             program = torch.export.export(traced, tensors, dynamic_shapes=(axes,), strict=False)
-            guards = _guards(traced.log.sizes)
+            guards = _guards(traced.log.sizes, traced.log.fixed)
             model = to_onnx(program)
     except ExportError:
         raise
@@ -79,6 +79,19 @@ class _Log:
     def __init__(self) -> None:
         self.draws: list[Draw] = []
         self.sizes: list[tuple[str, Any]] = []
+        # Where a dynamic axis was first tied to a number.
+        self.fixed: Place | None = None
+
+    def watch(self, shapes: Any) -> None:
+        """Torch notes only its own line for this, which says nothing where it is in a library."""
+        replace = shapes._set_replacement
+
+        def noting(symbol: Any, value: Any, *rest: Any) -> Any:
+            if value.is_number and symbol in {size.node._expr for _, size in self.sizes}:
+                self.fixed = self.fixed or Places().next()
+            return replace(symbol, value, *rest)
+
+        shapes._set_replacement = noting
 
 
 class _Traced(nn.Module):
@@ -95,6 +108,7 @@ class _Traced(nn.Module):
             for axis, size in zip(shape, tensor.shape, strict=True)
             if isinstance(axis, str)
         ]
+        self.log.watch(self.log.sizes[0][1].node.shape_env)
         rows = [size for axis, size in self.log.sizes if axis == BATCH]
 
         def marker(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -117,7 +131,7 @@ def _symbols(size: Any) -> set[Any]:
     return size.node.expr.free_symbols if isinstance(size, torch.SymInt) else set()
 
 
-def _guards(sizes: Sequence[tuple[str, Any]]) -> list[Guard]:
+def _guards(sizes: Sequence[tuple[str, Any]], fixed: Place | None) -> list[Guard]:
     """The user's tests of sizes. One that fixes a dynamic axis refuses the export."""
     axes = {size.node._expr: axis for axis, size in sizes}
     guards = []
@@ -127,10 +141,7 @@ def _guards(sizes: Sequence[tuple[str, Any]]) -> list[Guard]:
             guards.append(Guard(guard.expr, axes, Place("", frame.filename, frame.lineno)))
     for axis, size in sizes:
         if not _symbols(size):
-            fixing = [
-                g for g in guards if g.condition.is_Equality and g.condition.has(size.node._expr)
-            ]
-            lines = "".join(f"  {g.place.source}   {g.place.code}\n" for g in fixing[:1])
+            lines = f"  {fixed.source}   {fixed.code}\n" if fixed else ""
             raise ExportError(
                 f"The trace holds only for {axis} = {size}: the model loops over that axis in "
                 f"Python, or turns its size into a plain number.\n{lines}Work on the whole tensor "

@@ -34,7 +34,7 @@ def read_interface(
         )
     if missing := values.keys() - example.keys():
         raise ExportError(f"The example lacks the input {', '.join(missing)}.")
-    arrays = {name: np.array(example[name], specs[name].dtype) for name in values}
+    arrays = {name: np.asarray(example[name]).astype(specs[name].dtype) for name in values}
     inputs = describe_inputs(arrays, list(specs.values()))
     batched = next(spec for spec in inputs if spec.batch_axis is not None)
     shape = values[batched.name].shape

@@ -14,7 +14,7 @@ from .draws import Draw
 from .network import Network
 from .places import Place, Places
 from .policy import Call, Policy, Read
-from .private_copy import PATH
+from .private_copy import PATH, all_modules
 from .rewriter import Rewriter, Source
 from .training_mode import answering_reads
 
@@ -42,7 +42,7 @@ def run(
         reads = stack.enter_context(answering_reads(policy.pinned))
         stack.enter_context(computing_every_branch())
         if policy.answers:
-            stack.enter_context(_following_calls(policy, rewriter, result))
+            stack.enter_context(_following_calls(network.model, policy, rewriter, result))
         with rewriter:
             result.outputs = network.forward(*tensors)
     result.reads = list(reads)
@@ -51,19 +51,21 @@ def run(
 
 
 @contextmanager
-def _following_calls(policy: Policy, rewriter: Rewriter, result: Run) -> Iterator[None]:
+def _following_calls(
+    model: nn.Module, policy: Policy, rewriter: Rewriter, result: Run
+) -> Iterator[None]:
     """Record the calls, and apply each skip's gate to the call that it stands for."""
     counts: Counter[str] = Counter()
     open_calls: list[Call] = []
 
     def before(module: nn.Module, args: Any) -> None:
-        if (path := vars(module).get(PATH)) is not None:
-            counts[path] += 1
-            result.calls.append(((path, counts[path]), tuple(open_calls)))
-            open_calls.append((path, counts[path]))
+        path = vars(module)[PATH]
+        counts[path] += 1
+        result.calls.append(((path, counts[path]), tuple(open_calls)))
+        open_calls.append((path, counts[path]))
 
     def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        call = open_calls.pop() if PATH in vars(module) else None
+        call = open_calls.pop()
         for place, skip in policy.skips.items():
             if skip.call == call:
                 noise = rewriter.asked[place][1]
@@ -72,11 +74,11 @@ def _following_calls(policy: Policy, rewriter: Rewriter, result: Run) -> Iterato
                 output = _gated(output, kept, given if skip.gives == "input" else None)
         return output
 
-    hooks = nn.modules.module
-    with (
-        hooks.register_module_forward_pre_hook(before),
-        hooks.register_module_forward_hook(after, with_kwargs=True),
-    ):
+    with ExitStack() as hooks:
+        for _, module in all_modules(model):
+            if PATH in vars(module):
+                hooks.enter_context(module.register_forward_pre_hook(before))
+                hooks.enter_context(module.register_forward_hook(after, with_kwargs=True))
         yield
 
 

@@ -192,7 +192,7 @@ def is_refused(server):
 def test_sigterm_finishes_accepted_requests_and_takes_no_more(bundle, model):
     body = httpx.Request("POST", "/", json={"inputs": X.tolist(), "samples": 4096}).content
     with serving(bundle("mlp")) as server, server.connect() as connection:
-        head = f"POST /uncertainty HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
+        head = f"POST /uncertainty HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
         connection.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
         assert connection.recv(4096).startswith(b"HTTP/1.1 100")
         server.process.terminate()
