@@ -21,7 +21,7 @@ from peers import Inputs, Peer, peers_of
 import dropserve
 from dropserve.export import export_model
 
-# Above this many passes only the fastest peer so far is run, or the table would take an hour.
+# Above this many passes only the fastest peer for those rows is run, to keep the run short.
 EVERY_PEER_UP_TO = 64
 ERROR_SEEDS = 20
 _SEEDS = itertools.count()
@@ -98,11 +98,13 @@ def measure(name: str, folder: Path, args: argparse.Namespace) -> list[str]:
         peer(network.inputs(1), 2)
     model.uncertainty(network.inputs(1))
 
-    best, remarks = "", []
+    fastest: dict[int, str] = {}
+    remarks = []
     for rows, samples in sorted(itertools.product(args.rows, args.samples), key=np.prod):
-        chosen = peers if rows * samples <= EVERY_PEER_UP_TO or not best else [best]
+        few = rows * samples <= EVERY_PEER_UP_TO or rows not in fastest
+        chosen = peers if few else [fastest[rows]]
         times = {peer: time_peer(peers[peer], network, rows, samples) for peer in chosen}
-        best = min(times, key=times.__getitem__)
+        best = fastest[rows] = min(times, key=times.__getitem__)
         ours = time_ours(model, network, rows, samples)
         cells = [f"{times[peer] * 1e3:,.0f}" if peer in times else "" for peer in peers]
         row = [name, rows, samples, f"{ours * 1e3:,.1f}", *cells, f"{times[best] / ours:.1f}"]
