@@ -68,6 +68,17 @@ def time_ours(model: dropserve.Model, network: Network, rows: int, samples: int)
     return seconds(run, network, rows, budget(rows, samples))
 
 
+def plain_passes(model: dropserve.Model, network: Network) -> float:
+    """In short alternating turns, so that a drift in the machine's speed meets both alike."""
+    turns: list[tuple[float, float]] = []
+    end = time.perf_counter() + 4
+    while time.perf_counter() < end:
+        sampled = seconds(lambda x: model.uncertainty(x, 32, next(_SEEDS)), network, 1, 0.03)
+        turns.append((sampled, seconds(model.predict, network, 1, 0.03)))
+    sampled, plain = np.mean(turns, axis=0)
+    return sampled / plain
+
+
 def independent_samples(model: dropserve.Model, network: Network) -> int:
     """How many independent samples give the squared error that our mean has at T = 32."""
     inputs = network.inputs(2)
@@ -111,8 +122,7 @@ def measure(name: str, folder: Path, args: argparse.Namespace) -> list[str]:
         print("|", " | ".join(map(str, row)), "|", flush=True)
         if (rows, samples) != (1, 32):
             continue
-        plain = seconds(model.predict, network, 1, 1)
-        remarks.append(f"{name}: T = 32 costs {ours / plain:.2f} plain passes")
+        remarks.append(f"{name}: T = 32 costs {plain_passes(model, network):.2f} plain passes")
         if name in args.equal_error:
             needed = independent_samples(model, network)
             ratio = time_peer(peers[best], network, 1, needed) / ours

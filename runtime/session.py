@@ -55,6 +55,8 @@ class Session:
             )
         self.device = device
         self._session = _open(graph, options, device)
+        # ONNX Runtime keeps the graph's bytes for a fallback that we have turned off.
+        self._session._model_bytes = None
         self._inputs = [value.name for value in self._session.get_inputs()]
         self.outputs = [output.name for output in self._session.get_outputs()]
 
