@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ..runtime.session import Arrays
+from ..runtime.witness import absolute_errors
 
 # An output may be off by this share of the range that it covers, plus this many last places.
 RELATIVE = 1e-4
@@ -62,7 +63,7 @@ class Comparison:
         return None
 
     def _close(self, name: str, found: np.ndarray, wanted: np.ndarray) -> bool:
-        error, scale = _errors(found, wanted), self._scales[name]
+        error, scale = absolute_errors(found, wanted), self._scales[name]
         if scale.shape != wanted.shape[1:]:
             scale = scale.max()
         size = np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))
@@ -76,13 +77,10 @@ class Comparison:
 
 
 def largest_difference(actual: Arrays, expected: Arrays) -> float:
-    errors = [_errors(actual[name], wanted).max(initial=0) for name, wanted in expected.items()]
+    errors = [
+        absolute_errors(actual[name], wanted).max(initial=0) for name, wanted in expected.items()
+    ]
     return float(np.max(errors))
-
-
-def _errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.where(found == wanted, 0, np.abs(found.astype(np.float64) - wanted))
 
 
 def _scale(answers: list[np.ndarray]) -> np.ndarray:

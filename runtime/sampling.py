@@ -174,7 +174,7 @@ class MonteCarlo:
             )
         return tuple(options.fields or FIELDS)
 
-    def _ensembles(self, options: Options) -> Iterator[Ensemble]:
+    def _ensembles(self, options: Options) -> list[Ensemble]:
         """One ensemble; or, to stop early, independent blocks: part of a hypercube is not one."""
         sites, whole = self._sampler.sites, options.tolerance is None
         size = options.samples if whole else BLOCK
@@ -184,7 +184,7 @@ class MonteCarlo:
         ]
         if not any(map(varies, ensembles)):
             raise too_few_samples(sites, options.samples, stratified=whole)
-        return iter(ensembles)
+        return ensembles
 
     def _unfinished(
         self,

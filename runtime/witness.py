@@ -58,6 +58,12 @@ def require_same_answer(
         )
 
 
+def absolute_errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Equal infinities differ by nothing, and a NaN by NaN."""
+    with np.errstate(invalid="ignore"):
+        return np.where(found == wanted, 0, np.abs(found.astype(np.float64) - wanted))
+
+
 def _made_up(
     spec: Tensor, sizes: Mapping[str, int], random: np.random.Generator, low: float, high: float
 ) -> np.ndarray:
@@ -83,7 +89,5 @@ def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
             return np.inf
         # A masked logit is equal on both sides, and no measure of the rest.
         size = np.abs(wanted).max(where=np.abs(wanted) < 1e30, initial=0)
-        with np.errstate(invalid="ignore"):
-            errors = np.where(found == wanted, 0, np.abs(found.astype(np.float64) - wanted))
-        shares.append(errors.max(initial=0) / max(float(size), 1e-4))
+        shares.append(absolute_errors(found, wanted).max(initial=0) / max(float(size), 1e-4))
     return float(np.max(shares))
