@@ -17,7 +17,9 @@ def run(args: argparse.Namespace) -> None:
     fitted = calibrate(args.bundle, args.data, args.output, **job_options(args, *LABEL_OPTIONS))
     warn(fitted.notes)
     fit, ensemble = fitted.fit, fitted.calibration
-    found = f"Temperature {fit.temperature:.3g}"
+    found = f"Temperature {fit.temperature:.3g} for each sample"
+    if fit.mean_temperature != 1:
+        found = f"Temperature {fit.mean_temperature:.3g} for the samples' mean"
     if noises := [f"{noise**0.5:.3g}" for noise in fit.noise_variance]:
         found = f"Noise of standard deviation {', '.join(noises[:8] + ['...'] * (len(noises) > 8))}"
     print(f"{found}, from {fitted.fit_rows:,} rows.")

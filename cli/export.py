@@ -6,6 +6,7 @@ from typing import get_args
 
 from ..errors import ExportError
 from ..runtime.manifest import Precision, Task
+from .jobs import names
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     interface.add_argument(
         "--columns",
         metavar="A,B,...",
-        type=lambda text: [name.strip() for name in text.split(",")],
+        type=names,
         help="a table's column names, in the model's order",
     )
     interface.add_argument(

@@ -85,8 +85,7 @@ def _answer_changes(found: Batches, wanted: Batches, output: Output, bound: floa
         return [Change(f"{name}: error over spread", _relative_error(new, old, output), bound)]
 
     # For classes, this is the total variation distance. Labels that are never on do not dilute it.
-    binary = output.task == "classification" and output.activation == "sigmoid"
-    mass = old.size if binary else new.sum() + old.sum()
+    mass = old.size if output.is_binary else new.sum() + old.sum()
     changes = [Change(f"{name}: probability moved", np.abs(new - old).sum() / mass, bound)]
     if output.task == "classification":
         tops = [_table([_top_class(p, output) for p in side], output) for side in (found, wanted)]

@@ -22,11 +22,11 @@ from ..runtime.manifest import BATCH, Tensor
 from ..runtime.session import Arrays
 from .draws import Draw
 from .graphs import MARKER
-from .lowering import to_onnx
 from .places import Place, Places, is_users
 from .policy import Policy
 from .probe import Probe
 from .running import run
+from .translation import to_onnx
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,13 @@ class Draw:
     # What torch's own primitive must draw for the outcomes `noise.a` and `noise.b`.
     raw: tuple[float, float] | None = None
 
+    @property
+    def is_toss(self) -> bool:
+        return self.noise is not None and self.noise.law == "bernoulli"
+
     def __str__(self) -> str:
-        if self.noise is None or self.noise.law != "bernoulli":
-            return self.operator
-        return f"{self.operator}, p={self.noise.rate:.3g}"
+        rate = f", p={self.noise.rate:.3g}" if self.noise and self.is_toss else ""
+        return self.operator + rate
 
 
 def mean_of(noise: Noise) -> float:

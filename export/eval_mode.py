@@ -7,6 +7,7 @@ from ..errors import ExportError, StochasticModelError
 from ..runtime.session import Arrays
 from .comparison import Comparison
 from .draws import Draw, listing
+from .lookups import Ranges
 from .places import Place, matching, site_names
 from .policy import Outcome, Policy
 from .private_copy import all_modules
@@ -26,7 +27,8 @@ class EvalMode:
     def __init__(self, probe: Probe, strip: Sequence[str]) -> None:
         self.policy = Policy()
         self.stripped: dict[Place, str] = {}
-        self.vocabularies: dict[str, int] = {}
+        # For each run: the ranges of the inputs that index a table.
+        self.ranges: list[dict[str, Ranges]] = []
         # The patterns of `strip` that no draw in eval mode has answered to.
         self.unmatched = list(strip)
         self._probe, self._strip = probe, strip
@@ -49,7 +51,7 @@ class EvalMode:
         # These tosses steer nothing, but a trace must be told some outcome.
         answers: dict[Place, Outcome] = dict.fromkeys(trace.run.asked, "b")
         self.policy = replace(self.policy, answers={**self.policy.answers, **answers})
-        self.vocabularies |= trace.vocabularies
+        self.ranges.append(trace.ranges)
         self._changed |= dict.fromkeys(trace.changed)
         self._squeezes |= dict.fromkeys(trace.squeezes)
         return trace.outputs

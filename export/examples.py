@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime.coverage import varies
-from ..runtime.inputs import count_rows, take_rows
+from ..runtime.inputs import count_rows, row_size, take_rows
 from ..runtime.manifest import Manifest, Site, Tensor
 from ..runtime.noise import Ensemble
 from ..runtime.options import MAX_SAMPLES
 from ..runtime.plan import plan, spans
-from ..runtime.sampling import row_size
+from ..runtime.rare_drops import varies
 from ..runtime.session import Arrays
 
 # More rows than this move neither the ranges nor the verdict.
@@ -51,7 +50,7 @@ def distinct_rows(example: Arrays, specs: Sequence[Tensor]) -> np.ndarray:
 
 def split_examples(example: Arrays, manifest: Manifest) -> Examples:
     rows = distinct_rows(example, manifest.inputs)
-    size = int(np.clip(_BATCH_SIZE // row_size(example, manifest), 2, _BATCH_ROWS))
+    size = int(np.clip(_BATCH_SIZE // row_size(example, manifest.inputs), 2, _BATCH_ROWS))
 
     def batches(chosen: np.ndarray) -> list[Arrays]:
         parts = np.array_split(chosen, max(1, len(chosen) // size))

@@ -5,7 +5,6 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
@@ -15,12 +14,9 @@ from ..runtime.manifest import BATCH, Noise, Site, Tensor
 from ..runtime.session import Arrays
 from .comparison import Comparison
 from .foreign_interface import free_batch, read_interface, reference_of
-from .graphs import MARKER, bypass, constant_of, new_node, open_session
+from .graphs import LOWEST_OPSET, MARKER, bypass, constant_of, new_node, open_session, upgraded
 from .origin import Given, Marked, Plain, UnknownSiteError
 from .trials import Trials
-
-# The sampler's own nodes need this much.
-_LOWEST_OPSET = 15
 
 Shapes = Callable[[Arrays], list[list[int]]]
 
@@ -79,7 +75,7 @@ class OnnxOrigin:
         for index, (node, shape) in enumerate(
             zip(nodes, shapes(plain.trials[0].inputs), strict=True)
         ):
-            known = node.inputs[0].shape or [None] * len(shape)  # type: ignore[union-attr]
+            known = getattr(node.inputs[0], "shape", None) or [None] * len(shape)
             axes = [int(dynamic and not isinstance(n, int) and str(n) != BATCH) for n in known]
             size = new_node("Shape", node.inputs[:1])
             attributes: dict[str, Any] = {"site": index, "dynamic": axes or [0]}
@@ -150,15 +146,11 @@ def _multiply(node: ir.Node, noise: ir.Value) -> None:
 
 
 def _upgraded(model: ir.Model) -> ir.Model:
-    if model.opset_imports.get("", 0) >= _LOWEST_OPSET:
-        return model
     try:
-        return ir.from_proto(
-            onnx.version_converter.convert_version(ir.to_proto(model), _LOWEST_OPSET)
-        )
+        return upgraded(model)
     except Exception as error:
         raise UncertaintyUnavailableError(
-            f"Sampling needs opset {_LOWEST_OPSET}, and ONNX cannot convert this file: {error}"
+            f"Sampling needs opset {LOWEST_OPSET}, and ONNX cannot convert this file: {error}"
         ) from error
 
 

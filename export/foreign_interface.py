@@ -12,8 +12,7 @@ from ..runtime.inputs import count_rows, take_rows
 from ..runtime.manifest import BATCH, Tensor
 from ..runtime.session import Arrays
 from .graphs import constant_of, new_constant, open_session
-from .network import describe_inputs
-from .specs import example_for
+from .specs import describe_inputs, example_for
 
 
 def read_interface(

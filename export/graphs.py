@@ -7,17 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from ..runtime.bundle import weights_name, weights_of
+from ..runtime.onnx_file import read_graph, weights_name
 from ..runtime.session import Session
+from ..runtime.weights import LARGE_BYTES, with_weights
 
 OPSET = 20
+# What the sampler's own nodes, per-channel scales and `Optional` need of a foreign graph.
+LOWEST_OPSET = 15
 # The node that stands for a site until the sampler is built. Its one input is the draw's shape.
 MARKER = ("dropserve", "Draw")
 # Protobuf holds 2 GiB, so weights beyond this go into a file of their own.
 INLINE_BYTES = 1_900_000_000
+# The types of weight that a file holds just as NumPy does.
+_UNPACKED = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE, ir.DataType.INT8)
 
 
 def is_marker(node: ir.Node) -> bool:
@@ -92,14 +98,38 @@ def tidy(model: ir.Model, output_names: Sequence[str]) -> None:
 
 def serialise(model: ir.Model, name: str) -> dict[str, bytes]:
     """The files of a graph that is to be called `name`."""
-    tensors = [value.const_value for value in model.graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in tensors if tensor is not None) <= INLINE_BYTES:
-        return {name: ir.to_proto(model).SerializeToString()}
-    with tempfile.TemporaryDirectory() as folder:
-        ir.save(model, Path(folder, name), external_data=weights_name(name))
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    tensors = {v: v.const_value for v in model.graph.initializers.values() if v.const_value}
+    if sum(tensor.nbytes for tensor in tensors.values()) > INLINE_BYTES:
+        with tempfile.TemporaryDirectory() as folder:
+            ir.save(model, Path(folder, name), external_data=weights_name(name))
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    large = {v: t for v, t in tensors.items() if t.nbytes >= LARGE_BYTES and t.dtype in _UNPACKED}
+    try:
+        for value in large:
+            value.const_value = ir.tensor(np.zeros(0, np.float32))
+        proto = ir.to_proto(model)
+    finally:
+        for value, tensor in large.items():
+            value.const_value = tensor
+    names = {value.name for value in large}
+    small = [tensor for tensor in proto.graph.initializer if tensor.name not in names]
+    proto.graph.ClearField("initializer")
+    proto.graph.initializer.extend(small)
+    weights = [
+        (
+            onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy()),
+            np.ascontiguousarray(tensor.numpy()).data.cast("B"),
+        )
+        for value, tensor in large.items()
+    ]
+    return {name: with_weights(proto, weights)}
 
 
 def open_session(model: ir.Model, *, optimize: bool = True) -> Session:
-    files = serialise(model, "graph")
-    return Session(files["graph"], weights_of("graph", files), optimize=optimize)
+    return Session(read_graph(serialise(model, "graph"), "graph"), optimize=optimize)
+
+
+def upgraded(model: ir.Model) -> ir.Model:
+    if model.opset_imports.get("", 0) >= LOWEST_OPSET:
+        return model
+    return ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), LOWEST_OPSET))

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..errors import ExportError
-from ..runtime.manifest import Tensor
 from ..runtime.session import Arrays
 from .scalers import Scaling
 from .specs import DTYPES
@@ -54,34 +53,6 @@ class Network(nn.Module):
     def tensors(self, arrays: Arrays) -> list[torch.Tensor]:
         """Copies, since a model may write to its inputs."""
         return [torch.tensor(arrays[name]) for name in self.example]
-
-
-def describe_inputs(example: Arrays, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The given specs, checked against the example; for other inputs, a batch and fixed sizes."""
-    specs = {spec.name: spec for spec in given}
-    if unknown := specs.keys() - example.keys():
-        raise ExportError(
-            f"The model has no input named {', '.join(sorted(unknown))}. Its inputs are "
-            f"{', '.join(example)}."
-        )
-    sizes: dict[str, int] = {}
-    for name, spec in specs.items():
-        shape = example[name].shape
-        if len(shape) != len(spec.shape) or any(
-            size != (axis if isinstance(axis, int) else sizes.setdefault(axis, size))
-            for axis, size in zip(spec.shape, shape, strict=True)
-        ):
-            raise ExportError(f"The example's {name} has shape {list(shape)}, which is not {spec}.")
-    rows = sizes.get("batch", next(len(array) for array in example.values() if array.ndim))
-    described = []
-    for name, array in example.items():
-        if array.size == 0:
-            raise ExportError(f"The example's {name} is empty. It needs at least one row.")
-        plain = ("batch", *array.shape[1:]) if array.shape[:1] == (rows,) else array.shape
-        axes = specs[name].shape if name in specs else plain
-        finite = bool(np.isfinite(array).all())
-        described.append(Tensor(name=name, dtype=array.dtype.name, shape=axes, finite=finite))
-    return tuple(described)
 
 
 def _signature(model: nn.Module) -> inspect.Signature:

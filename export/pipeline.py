@@ -13,14 +13,14 @@ from torch import nn
 
 from ..errors import ExportError, UncertaintyUnavailableError
 from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
+from ..runtime.inputs import row_size
 from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sampler, Task, Tensor
-from ..runtime.sampling import row_size, sampled_outputs
 from ..runtime.session import Session
 from ..runtime.witness import WITNESS, make_witness
 from .foreign import OnnxOrigin
 from .graphs import serialise, tidy
 from .layout import measure
-from .network import Network, describe_inputs
+from .network import Network
 from .origin import Origin, Plain, UnknownSiteError
 from .outputs import Meaning, describe_outputs
 from .placing import place_sites
@@ -30,7 +30,7 @@ from .report import Report
 from .running import plain_torch
 from .sampler import build_sampler
 from .scalers import column_names, read_scaler, require_table
-from .specs import as_specs, example_for
+from .specs import as_specs, describe_inputs, example_for
 from .torch_origin import TorchOrigin
 from .verify_plain import match_reference, open_plain, require_clean, rows_are_independent
 from .verify_sampler import verify_sampler
@@ -171,7 +171,7 @@ def _write_sampler(
         raise UncertaintyUnavailableError(
             f"Nothing can be sampled: {cause}." + ("" if origin.stripped else f" {hint}")
         )
-    if not sampled_outputs(manifest):
+    if not manifest.sampled_outputs:
         raise UncertaintyUnavailableError("No output is floating point. Return the logits too.")
     graph, example = marked.model.graph, plain.trials[0]
     layout = measure(marked.model, plain.inputs, example.inputs)
@@ -181,7 +181,7 @@ def _write_sampler(
     files = serialise(marked.model, SAMPLER)
     clean = require_clean(SAMPLER, files)
     sites = tuple(one.site for one in placed.values())
-    draft = Sampler(sites=sites, mode="single", input_size=row_size(example.inputs, manifest))
+    draft = Sampler(sites=sites, mode="single", input_size=row_size(example.inputs, plain.inputs))
     manifest = manifest.model_copy(update={"sampler": draft})
     with _writing(folder, files):
         sampler, checks = verify_sampler(

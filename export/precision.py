@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
-import onnx.version_converter
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ..errors import ExportError
-from ..runtime.bundle import PLAIN, SAMPLER, Bundle, weights_name
+from ..runtime.bundle import PLAIN, SAMPLER, Bundle
 from ..runtime.device import CPU
 from ..runtime.manifest import Check, Manifest, Precision
 from ..runtime.model import Model
+from ..runtime.onnx_file import weights_name
 from ..runtime.session import Arrays
 from .examples import FEWEST_ROWS, distinct_rows, noisy_feeds, split_examples
 from .fp16 import choose_fp16, rounding_twin, to_fp16
-from .graphs import serialise, tidy
+from .graphs import serialise, tidy, upgraded
 from .int8 import choose_int8, to_int8
 from .ranges import measure_ranges
 from .trials import Trial
@@ -26,8 +26,6 @@ from .verify_plain import require_clean
 from .verify_precision import Judge
 
 MAX_CHANGE = 0.05
-# Per-channel scales need 13, and `Optional` 15.
-_LOWEST_OPSET = 15
 
 NEEDS_EXAMPLES = (
     f"int8 takes each layer's range from real inputs, and clips whatever lies outside it. Pass at "
@@ -112,10 +110,7 @@ def _lower_graph(path: Path, precision: Precision, feeds: Iterable[Arrays]) -> t
 
 def _read(path: Path) -> ir.Model:
     """The graph with a type for each value and a name for each node, which the tools go by."""
-    model = ir.external_data.load_to_model(ir.load(path))
-    if model.opset_imports[""] < _LOWEST_OPSET:
-        upgraded = onnx.version_converter.convert_version(ir.to_proto(model), _LOWEST_OPSET)
-        model = ir.from_proto(upgraded)
+    model = upgraded(ir.external_data.load_to_model(ir.load(path)))
     passes.LiftConstantsToInitializersPass()(model)
     passes.NameFixPass()(model)
     return passes.ShapeInferencePass(strict_mode=False)(model).model

@@ -13,6 +13,7 @@ from ..runtime.noise import quantiles
 from ..runtime.session import Arrays
 from .comparison import largest_difference
 from .draws import Draw
+from .lookups import Lookups, Ranges
 from .network import Network
 from .places import Place, Places
 from .policy import Policy, Read
@@ -35,7 +36,7 @@ class Trace:
     selecting: set[Draw]
     unfrozen: list[Place]
     squeezes: list[Place]
-    vocabularies: dict[str, int]
+    ranges: dict[str, Ranges]
     # The attributes that the pass changed.
     changed: list[str]
 
@@ -101,10 +102,10 @@ class Probe:
     def _trace(self, arrays: Arrays, policy: Policy, generators: Sequence[Any]) -> Trace:
         places = Places()
         python = PythonWatch(places, generators)
-        taint = Taint(places, python)
         tensors = self.network.tensors(arrays)
-        for name, tensor in zip(self.network.example, tensors, strict=True):
-            taint.add_input(name, tensor)
+        lookups = Lookups({name: arrays[name] for name in self.network.example}, tensors)
+        taint = Taint(places, python, lookups)
+        taint.add_inputs(tensors)
 
         def marked(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
             noise = _steady_noise(draw, shape, dtype)
@@ -131,7 +132,7 @@ class Probe:
             selecting=taint.selecting,
             unfrozen=taint.unfrozen,
             squeezes=taint.squeezes,
-            vocabularies=taint.vocabularies,
+            ranges=lookups.ranges(),
             changed=changed,
         )
 

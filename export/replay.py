@@ -66,15 +66,14 @@ class _Injector(TorchDispatchMode):
         first = args[0].clone() if isinstance(args[0], torch.Tensor) else None
         result = func(*args, **kwargs)
         values = self._given(draw.place, result.shape)
-        is_toss = draw.noise is not None and draw.noise.law == "bernoulli"
         if draw.raw and draw.noise:
             values = np.where(values == np.float32(draw.noise.a), *draw.raw)
         noise = torch.tensor(values)
         name = func.overloadpacket.__name__
-        chance = arguments.get("p", first)
+        chance = None if draw.is_toss else arguments.get("p", first)
         if name.startswith("rrelu") and first is not None:
             noise = torch.where(first > 0, first, first * noise)
-        elif name.startswith("bernoulli") and isinstance(chance, torch.Tensor) and not is_toss:
+        elif name.startswith("bernoulli") and isinstance(chance, torch.Tensor):
             noise = noise < chance
         elif name == "normal":
             noise = arguments["mean"] + arguments["std"] * noise

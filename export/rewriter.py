@@ -163,12 +163,14 @@ class Rewriter(TorchFunctionMode):
             first = self._known.get(id(args[0]))
 
         result = func(*args, **kwargs)
+        if first and name == "setitem":
+            del self._known[id(args[0])]
         if first is None or not isinstance(result, Tensor):
             return result
         reshaping = name in ("to", "type")
         form = None if kwargs and not reshaping else scalar_form(name, args[1:], result)
         if form is None:
-            if result is args[0] or full_name == "__setitem__":
+            if result is args[0]:
                 del self._known[id(result)]
             return result
         outer, is_step = form

@@ -136,8 +136,7 @@ class _Search:
         skips = {place: skip for place, skip in self.policy.skips.items() if place in sites}
         self.policy = replace(self.policy, skips=skips)
         levels = self._neutral_levels()
-        opaque = [place for place, draw in sites.items() if draw in self.trace.nonlinear]
-        opaque = [place for place in opaque if sites[place].noise.law != "bernoulli"]  # type: ignore[union-attr]
+        opaque = any(draw in self.trace.nonlinear and not draw.is_toss for draw in sites.values())
         if levels is None and (not opaque or stripped & sites.keys() or self.trace.changed):
             lines = "\n".join(f"  {Place('', *read).source}" for read in self.trace.run.reads)
             raise UncertaintyUnavailableError(
@@ -159,7 +158,7 @@ class _Search:
     def _neutral_levels(self) -> dict[Place, Level] | None:
         """Levels at which training mode is the plain network. Tosses on one line share theirs."""
         sites = self.trace.sites
-        tosses = [p for p, d in sites.items() if not d.layer and d.noise.law == "bernoulli"]  # type: ignore[union-attr]
+        tosses = [place for place, draw in sites.items() if draw.is_toss and not draw.layer]
         lines = list(dict.fromkeys(place.source for place in tosses))
         for choice in islice(product(get_args(Level), repeat=len(lines)), 81):
             levels: dict[Place, Level] = dict.fromkeys(sites, "mean")

@@ -1,12 +1,13 @@
-"""Input specs, written `name:dtype[batch,3,224,224]`, and examples made from them."""
+"""Input specs, written `name:dtype[batch,3,224,224]`: read, fitted to an example, or made one."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ..errors import ExportError
 from ..runtime.manifest import BATCH, Tensor
+from ..runtime.session import Arrays
 
 DTYPES = (
     *("float16", "float32", "float64", "bool"),
@@ -44,6 +45,34 @@ def as_specs(inputs: Iterable[str | Tensor] | str) -> list[Tensor]:
         else spec
         for spec in specs
     ]
+
+
+def describe_inputs(example: Arrays, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The given specs, checked against the example; for other inputs, a batch and fixed sizes."""
+    specs = {spec.name: spec for spec in given}
+    if unknown := specs.keys() - example.keys():
+        raise ExportError(
+            f"The model has no input named {', '.join(sorted(unknown))}. Its inputs are "
+            f"{', '.join(example)}."
+        )
+    sizes: dict[str, int] = {}
+    for name, spec in specs.items():
+        shape = example[name].shape
+        if len(shape) != len(spec.shape) or any(
+            size != (axis if isinstance(axis, int) else sizes.setdefault(axis, size))
+            for axis, size in zip(spec.shape, shape, strict=True)
+        ):
+            raise ExportError(f"The example's {name} has shape {list(shape)}, which is not {spec}.")
+    rows = sizes.get(BATCH, next(len(array) for array in example.values() if array.ndim))
+    described = []
+    for name, array in example.items():
+        if array.size == 0:
+            raise ExportError(f"The example's {name} is empty. It needs at least one row.")
+        plain = (BATCH, *array.shape[1:]) if array.shape[:1] == (rows,) else array.shape
+        axes = specs[name].shape if name in specs else plain
+        finite = bool(np.isfinite(array).all())
+        described.append(Tensor(name=name, dtype=array.dtype.name, shape=axes, finite=finite))
+    return tuple(described)
 
 
 def example_for(

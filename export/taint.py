@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .draws import Draw
+from .lookups import Lookups, storage_of
 from .places import Place, Places
 from .python_draws import PythonWatch
 
@@ -45,7 +46,7 @@ class Taint(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, places: Places, python: PythonWatch) -> None:
+    def __init__(self, places: Places, python: PythonWatch, lookups: Lookups) -> None:
         super().__init__()
         self.draws: list[Draw] = []
         # Draws that went through a nonlinear function, or a selection, before meeting the data.
@@ -55,14 +56,11 @@ class Taint(TorchDispatchMode):
         self.unfrozen: list[Place] = []
         # Calls of `squeeze()` with no axis, which also remove a batch of one.
         self.squeezes: list[Place] = []
-        self.vocabularies: dict[str, int] = {}
-        self._places, self._python = places, python
+        self._places, self._python, self._lookups = places, python, lookups
         self._marks: dict[StorageWeakRef, int] = {}
-        self._inputs: dict[StorageWeakRef, tuple[str, int]] = {}
 
-    def add_input(self, name: str, tensor: torch.Tensor) -> None:
-        self._marks[_storage(tensor)] = _DATA
-        self._inputs[_storage(tensor)] = name, tensor.numel()
+    def add_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._add(tensors, _DATA)
 
     def add_draw(self, draw: Draw, tensors: Iterable[torch.Tensor]) -> None:
         self.draws.append(draw)
@@ -92,26 +90,22 @@ class Taint(TorchDispatchMode):
             self.escape(inputs)
         if name == "squeeze" and len(args) == 1 and not kwargs:
             self.squeezes.append(Places().next())
+        self._lookups.see(func, args, result, lambda value: self._read(_tensors([value])) > 0)
         if name in _SHAPE_ONLY or name.startswith("new_"):
             return result
 
-        if name == "_to_copy" and _storage(inputs[0]) in self._inputs and inputs[0]._version == 0:
-            self._inputs[_storage(outputs[0])] = self._inputs[_storage(inputs[0])]
         if name == "copy" and inputs[0].nbytes == inputs[0].untyped_storage().nbytes():
             # What it held is gone.
-            self._marks[_storage(inputs[0])] = self._read(inputs[1:])
-        marks = [self._marks.get(_storage(tensor), 0) for tensor in inputs]
+            self._marks[storage_of(inputs[0])] = self._read(inputs[1:])
+        marks = [self._marks.get(storage_of(tensor), 0) for tensor in inputs]
         noise = self._decode(_union(mark for mark in marks if not mark & _DATA))
         if noise and outputs:
             if name in _SELECTING:
                 self.selecting |= noise
             elif not _is_linear(func, name, marks, outputs[0]):
                 self.nonlinear |= noise
-        if (
-            func._schema.is_mutable
-            or torch.Tag.nondeterministic_seeded in func.tags
-            or ("batch_norm" in name or name == "embedding")
-        ):
+        seeded = torch.Tag.nondeterministic_seeded in func.tags
+        if func._schema.is_mutable or seeded or "batch_norm" in name:
             outputs += self._inspect(func, name, arguments_of(func, args, kwargs), outputs)
         self._add(outputs, _union(marks))
         return result
@@ -126,19 +120,13 @@ class Taint(TorchDispatchMode):
             self.add_draw(Draw(self._places.next(), name), outputs + written)
         elif arguments.get("training") and arguments.get("running_mean") is not None:
             self.unfrozen.append(Places().next())
-        elif name == "embedding":
-            indices = arguments["indices"]
-            source, size = self._inputs.get(_storage(indices), ("", -1))
-            if size == indices.numel() and indices._version == 0:
-                rows = len(arguments["weight"])
-                self.vocabularies[source] = min(rows, self.vocabularies.get(source, rows))
         return written
 
     def _read(self, tensors: Iterable[torch.Tensor]) -> int:
-        return _union(self._marks.get(_storage(tensor), 0) for tensor in tensors)
+        return _union(self._marks.get(storage_of(tensor), 0) for tensor in tensors)
 
     def _add(self, tensors: Iterable[torch.Tensor], mark: int) -> None:
-        for storage in map(_storage, tensors) if mark else ():
+        for storage in map(storage_of, tensors) if mark else ():
             self._marks[storage] = self._marks.get(storage, 0) | mark
 
     def _decode(self, mark: int) -> set[Draw]:
@@ -151,10 +139,6 @@ def _is_linear(func: Any, name: str, marks: list[int], output: torch.Tensor) -> 
     if name == "div":
         return not any(mark > _DATA for mark in marks[1:])
     return func.is_view or name in _LINEAR or (name == "_to_copy" and output.is_floating_point())
-
-
-def _storage(tensor: torch.Tensor) -> StorageWeakRef:
-    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

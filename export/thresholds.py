@@ -37,14 +37,10 @@ def scalar_form(
         if result.is_floating_point():
             return float, False
         return (bool if result.dtype == torch.bool else math.trunc), True
+    if not others and name in _STEPS:
+        return _STEPS[name], True
     if not others:
-        return (
-            (operator.neg, False)
-            if name == "neg"
-            else (_STEPS[name], True)
-            if name in _STEPS
-            else None
-        )
+        return (operator.neg, False) if name == "neg" else None
     function = _ARITHMETIC.get(name.removeprefix("i")) or _COMPARISONS.get(name)
     if function is None or len(others) > 1 or not isinstance(others[0], int | float):
         return None

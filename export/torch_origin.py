@@ -15,6 +15,7 @@ from .draws import Draw, listing
 from .eval_mode import EvalMode
 from .graphs import is_marker
 from .guards import cross_guards, refusal
+from .lookups import with_ranges
 from .network import Network
 from .origin import Given, Marked, Plain
 from .plain import make_plain
@@ -71,10 +72,7 @@ class TorchOrigin:
         self.stripped = list(reference.stripped.values())
         return Plain(
             model=captured.model,
-            inputs=tuple(
-                spec.model_copy(update={"vocabulary": reference.vocabularies.get(spec.name)})
-                for spec in self._inputs
-            ),
+            inputs=tuple(with_ranges(spec, reference.ranges) for spec in self._inputs),
             limits=limits,
             trials=[*trials, *(trial for _, trial in crossings)],
             refusals={

@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..errors import DropserveError, ExportError, StochasticModelError
-from ..runtime.bundle import PLAIN, weights_of
+from ..runtime.bundle import PLAIN
 from ..runtime.check import check_graph
 from ..runtime.inputs import take_rows
 from ..runtime.manifest import BATCH, Check, Output
+from ..runtime.onnx_file import read_graph
 from ..runtime.session import Arrays, Session
 from .comparison import largest_difference
 from .layout import measure
@@ -29,7 +30,7 @@ def require_clean(name: str, files: Mapping[str, bytes]) -> Check:
 
 def open_plain(files: Mapping[str, bytes]) -> Session:
     try:
-        return Session(files[PLAIN], weights_of(PLAIN, files))
+        return Session(read_graph(files, PLAIN))
     except Exception as error:
         raise ExportError(f"ONNX Runtime cannot load the exported graph: {error}") from error
 

@@ -8,11 +8,9 @@ import numpy as np
 from ..errors import ExportError
 from ..runtime.inputs import count_rows, take_rows
 from ..runtime.manifest import Check, Precision
-from ..runtime.model import Model, finish
+from ..runtime.model import Model
 from ..runtime.options import Options
-from ..runtime.sampling import sampled_outputs
 from ..runtime.session import Arrays
-from ..runtime.statistics import Estimate
 from .agreement import Change, prediction_changes, uncertainty_changes
 from .examples import Examples, varied_ensemble
 
@@ -44,7 +42,7 @@ class Judge:
             most = max(_FEWEST_SAMPLED, _SAMPLED_WIDTH // sum(s.width for s in sampler.sites))
             totals = accumulate(self._rows([batch]) for batch in self._judged)
             self._sampled = self._judged[: sum(total <= most for total in totals)]
-            self._estimates = [self._estimate(fp32, batch) for batch in self._sampled]
+            self._estimates = [fp32.sample(batch, self._options) for batch in self._sampled]
 
     def require_agreement(self, model: Model) -> list[Check]:
         outputs, bound = self._manifest.outputs, self._bound
@@ -54,8 +52,8 @@ class Judge:
         changes = prediction_changes(answers, self._answers, outputs, bound)
         checks = [self._check("predictions agree with fp32", rows, changes)]
         if self._manifest.sampler:
-            found = [self._estimate(model, batch) for batch in self._sampled]
-            sampled = sampled_outputs(self._manifest)
+            found = [model.sample(batch, self._options) for batch in self._sampled]
+            sampled = self._manifest.sampled_outputs
             changes = uncertainty_changes(found, self._estimates, sampled, bound)
             rows = f"{self._rows(self._sampled)} {self._kind}, {self._options.samples} samples"
             checks.append(self._check("uncertainty agrees with fp32", rows, changes))
@@ -90,9 +88,6 @@ class Judge:
             f"This check failed on {rows}: {name}.\n" + "\n".join(lines) + f"\n{advice}. "
             f"If such a change is acceptable, raise --max-change above {self._bound:g}."
         )
-
-    def _estimate(self, model: Model, batch: Arrays) -> dict[str, Estimate]:
-        return finish(model.monte_carlo().steps(batch, self._options))
 
     def _rows(self, batches: Sequence[Arrays]) -> int:
         return sum(count_rows(batch, self._manifest.inputs) for batch in batches)

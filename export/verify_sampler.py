@@ -10,10 +10,10 @@ from ..errors import DropserveError, UncertaintyUnavailableError
 from ..runtime.bundle import SAMPLER
 from ..runtime.inputs import take_rows
 from ..runtime.manifest import BATCH, Check, Manifest, Noise, Output, Sampler, Site
-from ..runtime.model import finish
 from ..runtime.noise import Ensemble
+from ..runtime.onnx_file import read_graph
 from ..runtime.options import Options
-from ..runtime.sampling import MonteCarlo, sampled_outputs
+from ..runtime.sampling import MonteCarlo
 from ..runtime.session import Arrays
 from ..runtime.stages import Stages, open_stages
 from .origin import Marked, Plain
@@ -32,8 +32,8 @@ def verify_sampler(
     """The fastest mode in which the graph is right: the slowest is one row of one sample a run."""
     # Opening the graph takes one core, and releases the interpreter to the reference meanwhile.
     with ThreadPoolExecutor(1) as pool:
-        bench = _Bench(pool.submit(open_stages, files, manifest.inputs), manifest, plain)
-        return _verify(bench, marked, placed, reference)
+        stages = pool.submit(open_stages, read_graph(files, SAMPLER), manifest.inputs)
+        return _verify(_Bench(stages, manifest, plain), marked, placed, reference)
 
 
 def _verify(
@@ -101,18 +101,17 @@ class _Bench:
 
     @property
     def outputs(self) -> list[Output]:
-        return sampled_outputs(self.manifest)
+        return self.manifest.sampled_outputs
 
     def mismatch(
         self, sites: Sequence[Site], mode: str, inputs: Arrays, answers: Sequence[Arrays]
     ) -> str | None:
         assert self.manifest.sampler is not None
         sampler = self.manifest.sampler.model_copy(update={"sites": tuple(sites), "mode": mode})
-        raw = tuple(o.model_copy(update={"activation": None}) for o in self.manifest.outputs)
-        manifest = self.manifest.model_copy(update={"sampler": sampler, "outputs": raw})
+        manifest = self.manifest.as_raw().model_copy(update={"sampler": sampler})
         options = Options(len(answers), return_samples=True, fields=["mean"])
         try:
-            estimates = finish(MonteCarlo(manifest, self.stages.result(), 1).steps(inputs, options))
+            estimates = MonteCarlo(manifest, self.stages.result(), 1).estimate(inputs, options)
         except (DropserveError, ValueError) as error:
             return str(error)
         comparison = self.plain.comparison.widened(answers)

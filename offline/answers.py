@@ -10,12 +10,10 @@ import numpy as np
 from scipy.special import entr
 
 from ..errors import InputError
-from ..runtime.calibration import class_scores, is_binary
+from ..runtime.calibration import class_scores
 from ..runtime.labels import probabilities
 from ..runtime.manifest import Output
-from ..runtime.statistics import Estimate
-from .matching import row_shape
-from .results import rows_first
+from ..runtime.statistics import Estimate, rows_first
 
 # Above this many values in a row, all share one observation noise.
 MAX_NOISES = 1024
@@ -83,9 +81,7 @@ def _answer(values: np.ndarray, output: Output) -> Answer:
         values = rows_first(values, output)
         values = np.stack([1 - values, values], -1)
     else:
-        values = classes_last(
-            -class_scores(values, output) if is_binary(output) else values, output
-        )
+        values = classes_last(-class_scores(values, output) if output.is_binary else values, output)
     flat = values.reshape(len(values), -1, values.shape[-1])
     # The other classes' sum keeps its digits where one minus the largest would be zero.
     others = np.partition(flat, -1)[..., :-1].sum(-1)
@@ -114,7 +110,7 @@ def pick(by_class: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 def noise_count(output: Output) -> int:
     """How many observation noises a regression output has: one for each value, or one for all."""
-    sizes = [axis if isinstance(axis, int) else MAX_NOISES + 1 for axis in row_shape(output)]
+    sizes = [axis if isinstance(axis, int) else MAX_NOISES + 1 for axis in output.row_shape]
     return math.prod(sizes) if math.prod(sizes) <= MAX_NOISES else 1
 
 

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from ..errors import InputError
 from ..runtime.manifest import Manifest
-from .cells import plain
+from .cells import decoded
 from .data import Data, row_name
 from .formats import open_data, reading
-from .matching import Match, match_columns, row_shape, wanted_names
+from .matching import Match, match_columns, wanted_names
 
 RUN_ELEMENTS = 1 << 20
 MAX_RUN_ROWS = 1024
@@ -64,7 +64,7 @@ class Source:
         """Those that begin at row `start` or later."""
         for batch in dropwhile(lambda batch: batch.first < start, self._cut()):
             if self.plan.match.kind == "image":
-                cells = plain(batch.table[self.plan.match.columns[0][0]]).to_pylist()
+                cells = decoded(batch.table[self.plan.match.columns[0][0]]).to_pylist()
                 batch = replace(batch, images=[self._image(cell) for cell in cells])
             yield batch
 
@@ -112,12 +112,12 @@ def open_source(
 
 def _runs_alone(manifest: Manifest, match: Match) -> bool:
     """Whether a row's answer would show its neighbours, or the padding that they bring."""
-    grows = any(isinstance(axis, str) for o in manifest.outputs for axis in row_shape(o))
+    grows = any(isinstance(axis, str) for o in manifest.outputs for axis in o.row_shape)
     return not manifest.batchable or (match.kind != "arrays" and grows)
 
 
 def _run_rows(data: Data, manifest: Manifest) -> int:
-    shapes = [row_shape(spec) for spec in (*manifest.inputs, *manifest.outputs)]
+    shapes = [spec.row_shape for spec in (*manifest.inputs, *manifest.outputs)]
     size = max(math.prod(axis for axis in shape if isinstance(axis, int)) for shape in shapes)
     most = MAX_RUN_ROWS
     if any(isinstance(axis, str) for shape in shapes for axis in shape):

@@ -1,6 +1,5 @@
 """Fit a calibration on held-out rows, and write it into a new bundle."""
 
-import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,37 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, logsumexp
-from scipy.stats import norm
 
 from ..errors import InputError, UncertaintyUnavailableError
 from ..runtime.bundle import Bundle, read_bundle, staged, write_manifest
-from ..runtime.calibration import LEVELS
-from ..runtime.manifest import Calibration, Fit, Output
-from ..runtime.model import Model, finish, open_bundle
+from ..runtime.manifest import Calibration, Fit, Manifest, Output
+from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
 from ..runtime.session import Arrays
-from ..runtime.statistics import Estimate
+from ..runtime.statistics import Estimate, rows_first
 from .answers import (
     aligned,
     classes_last,
     conformal_scores,
     noise_count,
-    pick,
     plain_answer,
     sampled_answer,
 )
 from .batches import Source
+from .fitting import conformal_thresholds, fit_noise, fit_temperature
 from .labelled import Settings, each_group, random_rows
-from .results import rows_first
 from .truth import Target, class_count
 
 MIN_ROWS = 30
 # The most logits, and the most scores, that are held. Beyond them, positions are sampled.
 MAX_LOGITS = 1 << 24
 MAX_SCORES = 1 << 21
-TEMPERATURES = (0.02, 50)
 
 
 @dataclass(frozen=True)
@@ -60,8 +53,8 @@ class _Job:
     options: Options
     settings: Settings
 
-    def model(self, **changes: Any) -> Model:
-        bundle = replace(self.bundle, manifest=self.bundle.manifest.model_copy(update=changes))
+    def model(self, manifest: Manifest) -> Model:
+        bundle = replace(self.bundle, manifest=manifest)
         return open_bundle(bundle, self.settings.device, self.settings.threads, "The bundle")
 
     def gather(
@@ -82,7 +75,7 @@ class _Job:
         sampler.check(options)
 
         def compute(arrays: Arrays, truth: np.ndarray) -> list[np.ndarray]:
-            return columns(finish(sampler.steps(arrays, options))[self.target.output.name], truth)
+            return columns(sampler.estimate(arrays, options)[self.target.output.name], truth)
 
         source = self.source
         if samples:
@@ -131,8 +124,10 @@ def calibrate(
             others = {}
 
     def record(fit: Fit) -> Calibration:
-        outputs = others | {output.name: fit}
-        return Calibration(samples=ensemble.samples, seed=ensemble.seed, outputs=outputs)
+        return Calibration(**ensemble.ensemble, outputs=others | {output.name: fit})
+
+    def calibrated(fit: Fit) -> Manifest:
+        return manifest.model_copy(update={"calibration": record(fit)})
 
     job = _Job(original, source, target, ensemble, settings)
     with staged(destination) as folder:
@@ -140,16 +135,15 @@ def calibrate(
         most = MAX_LOGITS // (ensemble.samples * (class_count(output) or 1))
         first = random_rows(total, min(total // 3, max(most, MIN_ROWS)))
         fit = _temperature(job, first, most) if output.activation else _noise(job, first)
-        thresholds = _thresholds(job, job.model(calibration=record(fit)), ~first)
+        thresholds = _thresholds(job, job.model(calibrated(fit)), ~first)
         fit = fit.model_copy(update={"thresholds": thresholds})
         for name, content in original.files.items():
             (folder / name).write_bytes(content)
-        write_manifest(folder, manifest.model_copy(update={"calibration": record(fit)}))
+        write_manifest(folder, calibrated(fit))
     return Fitted(output, fit, record(fit), int(first.sum()), int((~first).sum()), tuple(notes))
 
 
 def _temperature(job: _Job, chosen: np.ndarray, most: int) -> Fit:
-    """The one that makes the ensemble's mean likeliest."""
     output = job.target.output
 
     def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
@@ -160,19 +154,9 @@ def _temperature(job: _Job, chosen: np.ndarray, most: int) -> Fit:
         return [aligned(truth, answer), np.stack(logits, axis=2)]
 
     # Without its activation the runtime gives logits, which do not saturate as probabilities do.
-    bare = tuple(o.model_copy(update={"activation": None}) for o in job.bundle.manifest.outputs)
-    model = job.model(outputs=bare, calibration=None)
+    model = job.model(job.bundle.manifest.as_raw())
     truth, logits, weights = job.gather("Temperature", model, chosen, most, columns, samples=True)
-    # Platt's smoothing: where every row is right, the likeliest temperature would be zero.
-    doubt = 1 / (len(truth) + 2)
-
-    def loss(temperature: float) -> float:
-        log_mean = logsumexp(log_softmax(logits / np.float32(temperature), axis=2), axis=1)
-        # A class that the network masks out has no likelihood at any temperature.
-        possible = np.where(logits.max(axis=1) > -1e4, log_mean, 0).mean(axis=1)
-        return -np.average((1 - doubt) * pick(log_mean, truth) + doubt * possible, weights=weights)
-
-    return Fit(temperature=_minimise(loss, *TEMPERATURES))
+    return fit_temperature(logits, truth, weights)
 
 
 def _logits(raw: np.ndarray, output: Output) -> np.ndarray:
@@ -186,7 +170,6 @@ def _logits(raw: np.ndarray, output: Output) -> np.ndarray:
 
 
 def _noise(job: _Job, chosen: np.ndarray) -> Fit:
-    """The variance that, added to the ensemble's, makes the errors likeliest under a normal law."""
     output = job.target.output
     count = noise_count(output)
 
@@ -196,27 +179,13 @@ def _noise(job: _Job, chosen: np.ndarray) -> Fit:
         which = np.broadcast_to(np.arange(errors.shape[1]) % count, errors.shape)
         return [errors, answer.doubts["variance"], which]
 
-    model = job.model(calibration=None)
+    model = job.model(job.bundle.manifest.as_raw())
     errors, variances, which, _ = job.gather("Noise", model, chosen, MAX_SCORES, columns)
 
-    def likeliest(error: np.ndarray, variance: np.ndarray) -> float:
-        if not error.size:
-            raise InputError(f"A value of {output.name!r} has too few labels to calibrate on.")
-        most = max(float(np.mean(error**2)), 1e-20)
-        return _minimise(
-            lambda noise: -norm.logpdf(error, scale=np.sqrt(variance + noise)).mean(),
-            most * 1e-6,
-            most * 10,
-        )
-
-    noises = [likeliest(errors[which == k], variances[which == k]) for k in range(count)]
+    if len(np.unique(which)) < count:
+        raise InputError(f"A value of {output.name!r} has too few labels to calibrate on.")
+    noises = [fit_noise(errors[which == k], variances[which == k]) for k in range(count)]
     return Fit(noise_variance=tuple(noises))
-
-
-def _minimise(loss: Callable[[float], float], low: float, high: float) -> float:
-    bounds = math.log(low), math.log(high)
-    best = minimize_scalar(lambda x: loss(math.exp(x)), bounds=bounds, options={"xatol": 1e-3})
-    return math.exp(best.x)
 
 
 def _thresholds(job: _Job, model: Model, chosen: np.ndarray) -> tuple[float, ...]:
@@ -227,16 +196,3 @@ def _thresholds(job: _Job, model: Model, chosen: np.ndarray) -> tuple[float, ...
         return [conformal_scores(answer, aligned(truth, answer), output)]
 
     return conformal_thresholds(*job.gather("Thresholds", model, chosen, MAX_SCORES, columns))
-
-
-def conformal_thresholds(scores: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:
-    """For each coverage c that n rows can vouch for, the score with c(n + 1) rows at or below it.
-
-    The positions of one row are not independent, so together they weigh one.
-    """
-    order = np.argsort(scores)
-    below = weights[order].cumsum()
-    rows = round(below[-1])
-    needed = np.arange(1, LEVELS) * (rows + 1) / LEVELS
-    places = below.searchsorted(needed[needed <= rows] - 1e-6)
-    return tuple(scores[order[places.clip(max=len(order) - 1)]].tolist())

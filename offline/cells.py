@@ -56,11 +56,25 @@ def innermost(column: pa.Array) -> tuple[pa.Array, list[int]]:
     return column, shape
 
 
-def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+def decoded(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """The column in one piece, with categories spelled out."""
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def take(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    return table.slice(rows[0], len(rows)) if (np.diff(rows) == 1).all() else table.take(rows)
+
+
+def numbers(table: pa.Table, name: str, decimal: str, *, finite: bool) -> np.ndarray:
+    try:
+        array = _to_numbers(decoded(table[name]), decimal)
+    except InputError as error:
+        raise InputError(f"{name!r} {error}.") from None
+    if finite and array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise InputError(f"{name!r} is empty, or holds NaN or infinity.")
+    return array
 
 
 def to_values(column: pa.Array) -> list[Any]:
@@ -69,7 +83,7 @@ def to_values(column: pa.Array) -> list[Any]:
     return column.to_pylist()
 
 
-def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
+def _to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
     """A column as an array, with NaN for an empty cell. An error continues "The column ..."."""
     if isinstance(column, pa.FixedShapeTensorArray):
         return column.to_numpy_ndarray()
@@ -108,7 +122,7 @@ def _from_text(column: pa.Array, decimal: str) -> np.ndarray:
     text = pc.if_else(pc.is_in(text, pa.array(["", "NA", "N/A", "NULL", "null"])), None, text)
     for kind in (pa.int64(), pa.float64(), pa.bool_()):
         try:
-            return to_numbers(text.cast(kind))
+            return _to_numbers(text.cast(kind))
         except pa.ArrowInvalid:
             continue
     raise InputError(f"holds {_shown(column)}, which is not a number")
@@ -119,7 +133,7 @@ def _from_json(text: pa.Array) -> np.ndarray:
         column = pa.array([json.loads(cell or "null") for cell in text.to_pylist()])
     except (ValueError, OverflowError, RecursionError, pa.ArrowException):
         raise InputError(f"holds {_shown(text)}, which is not a list of numbers") from None
-    return to_numbers(column)
+    return _to_numbers(column)
 
 
 def _shown(column: pa.Array) -> str:

@@ -6,11 +6,11 @@ import numpy as np
 
 from ..errors import InputError
 from ..runtime.manifest import Output
-from ..runtime.model import Model, finish
+from ..runtime.model import Model
 from ..runtime.options import Options
 from ..runtime.session import Arrays
 from .answers import Answer, pick, sampled_answer
-from .running import progress_bar
+from .progress import progress_bar
 
 SAMPLES = (4, 8, 16, 32, 64, 128)
 MAX_ROWS = 200
@@ -43,7 +43,7 @@ def error_against_samples(
                 continue
             squares = []
             for arrays in groups:
-                estimates = (finish(sampler.steps(arrays, one))[output.name] for one in ensembles)
+                estimates = (sampler.estimate(arrays, one)[output.name] for one in ensembles)
                 squares += _squared_errors([sampled_answer(one, output) for one in estimates])
             curve["samples"].append(samples)
             curve["error"].append(float(np.sqrt(np.mean(squares))))

@@ -2,19 +2,22 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from ..errors import InputError
 from .data import Chunk, Data, folded, row_name
-from .lines import in_chunks, open_text
+from .lines import CHUNK_CHARACTERS, open_text
 
 SEPARATORS = ",;\t|"
 HEAD_LINES = 50
@@ -39,24 +42,30 @@ class _Layout:
 
 def open_csv(path: Path, wanted: Collection[str], *, typed: bool) -> Data:
     """Cells stay the text that they are, unless `typed`: then a column of numbers holds numbers."""
-    layout = _find_header(path, {folded(name) for name in wanted})
-    head = [cells for _, cells in islice(_records(layout), HEAD_LINES)]
     used = {folded(name) for name in wanted}
-    columns = [k for k, name in enumerate(layout.names) if folded(name) in used]
-    # In a file with commas between its cells, a comma within a number stays an error.
-    commas = layout.separator != "," and any(
-        _DECIMAL_COMMA.fullmatch(cells[k]) for cells in head for k in columns
-    )
-    decimal = "," if commas else "."
-
-    empty: list[int] = []
+    layout = _find_header(path, used)
     rows = last_line = 0
-    for last_line, _ in _records(layout, empty):  # noqa: B007
-        rows += 1
+    empty: list[int] = []
+    decimal, possible = ".", {k: list(_NUMBERS) for k in range(len(layout.names)) if typed}
+    for table, lines in _chunks(layout, empty):
+        if not rows and _has_decimal_commas(table.slice(0, HEAD_LINES), layout, used):
+            decimal = ","
+        rows, last_line = rows + len(table), lines[-1]
+        possible = {k: _fitting(table[k], kinds) for k, kinds in possible.items()}
     gaps = [line for line in empty if line < last_line]
     notes = (f"Empty rows left out: {len(gaps):,}, the first at line {gaps[0]}.",) if gaps else ()
-    kinds = _kinds(layout) if typed else {}
+    kinds = {k: kinds[0] for k, kinds in possible.items() if kinds}
     return Data(path, layout.names, rows, partial(_read, layout, kinds), decimal, notes)
+
+
+def _has_decimal_commas(head: pa.Table, layout: _Layout, used: set[str]) -> bool:
+    cells = (cell for name in layout.names if folded(name) in used for cell in head[name])
+    # In a file with commas between its cells, a comma within a number stays an error.
+    return layout.separator != "," and any(_DECIMAL_COMMA.fullmatch(c.as_py()) for c in cells)
+
+
+def _fitting(column: pa.ChunkedArray, kinds: list[pa.DataType]) -> list[pa.DataType]:
+    return [k for k in kinds if pc.all(pc.match_substring_regex(column, _NUMBERS[k])).as_py()]
 
 
 def _find_header(path: Path, wanted: set[str]) -> _Layout:
@@ -81,48 +90,80 @@ def _find_header(path: Path, wanted: set[str]) -> _Layout:
     return layout
 
 
-def _records(layout: _Layout, empty: list[int] | None = None) -> Iterator[tuple[int, list[str]]]:
-    """Each row's first line and its cells. The lines of empty rows go to `empty`."""
-    width, count = len(layout.names), 0
-    with open_text(layout.path) as file:
-        # Strict, since a quote that is never closed would swallow the rows after it.
-        reader = csv.reader(
-            islice(file, layout.skipped, None),
-            delimiter=layout.separator,
-            skipinitialspace=True,
-            strict=True,
-        )
-        line = layout.skipped + 1
-        try:
-            for cells in reader:
-                if cells and (cells[0].strip() or any(map(str.strip, cells))):
-                    if len(cells) < width or any(cells[width:]):
-                        raise csv.Error(f"it has {len(cells)} cells, and the header {width}")
-                    yield line, cells if len(cells) == width else cells[:width]
-                    count += 1
-                elif empty is not None:
-                    empty.append(line)
-                line = layout.skipped + reader.line_num + 1
-        except csv.Error as error:
-            raise InputError(
-                f"{layout.path}, {row_name(count, f'line {line}')}: {error}. Check its separators "
-                "and quotes, or delete the line if it is not a row."
-            ) from None
-
-
 def _read(layout: _Layout, kinds: dict[int, pa.DataType], size: int) -> Iterator[Chunk]:
-    for lines, rows in in_chunks(_records(layout), lambda cells: len("".join(cells)) + 8):
-        columns = [pa.array(cells, pa.string()) for cells in zip(*rows, strict=True)]
+    for table, lines in _chunks(layout, []):
+        columns = table.columns
         for k, kind in kinds.items():
             columns[k] = pc.if_else(pc.equal(columns[k], ""), None, columns[k]).cast(kind)
-        yield pa.Table.from_arrays(columns, layout.names), np.array(lines)
+        yield pa.Table.from_arrays(columns, layout.names), lines
 
 
-def _kinds(layout: _Layout) -> dict[int, pa.DataType]:
-    """The type of each column that holds nothing but numbers."""
-    possible = {k: list(_NUMBERS) for k in range(len(layout.names))}
-    for table, _ in _read(layout, {}, 0):
-        for k, kinds in possible.items():
-            fits = [pc.all(pc.match_substring_regex(table[k], _NUMBERS[kind])) for kind in kinds]
-            possible[k] = [kind for kind, fit in zip(kinds, fits, strict=True) if fit.as_py()]
-    return {k: kinds[0] for k, kinds in possible.items() if kinds}
+def _chunks(layout: _Layout, empty: list[int]) -> Iterator[tuple[pa.Table, np.ndarray]]:
+    """Tables of text, with each row's first line. The lines of empty rows go to `empty`."""
+    line, count = layout.skipped + 1, 0
+    with open_text(layout.path) as file:
+        deque(islice(file, layout.skipped), 0)
+        while texts := file.readlines(CHUNK_CHARACTERS):
+            if table := _tidy_rows(texts, layout):
+                lines, line = np.arange(line, line + len(texts)), line + len(texts)
+            else:
+                table, lines, line = _any_rows(texts, file, layout, line, count, empty)
+            if len(lines):
+                yield table, lines
+            count += len(lines)
+
+
+def _tidy_rows(texts: list[str], layout: _Layout) -> pa.Table | None:
+    """Arrow is ten times as fast, but counts no lines and lets a stray quote swallow rows.
+
+    So it gets only lines that are each one whole row, with no space before a cell.
+    """
+    separator = re.escape(layout.separator)
+    cell = rf'("([^"]|"")*"|[^" \x{{feff}}{separator}][^{separator}]*|)'
+    lines = pa.array(texts, pa.large_string())
+    for pattern in rf"^{cell}({separator}{cell})*\r?\n?$", "[0-9A-Za-z]":
+        if pc.match_substring_regex(lines, pattern).false_count:
+            return None
+    content = lines.buffers()[2]
+    try:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(content),
+            pyarrow.csv.ReadOptions(
+                column_names=layout.names, use_threads=False, block_size=len(content) + 1
+            ),
+            pyarrow.csv.ParseOptions(delimiter=layout.separator),
+            pyarrow.csv.ConvertOptions(
+                check_utf8=False, column_types=dict.fromkeys(layout.names, pa.string())
+            ),
+        )
+    except pa.ArrowInvalid:  # A row has another number of cells.
+        return None
+
+
+def _any_rows(
+    texts: list[str], rest: TextIO, layout: _Layout, first: int, before: int, empty: list[int]
+) -> tuple[pa.Table, np.ndarray, int]:
+    """The rows that begin in `texts`, their lines, and the line that follows the last of them."""
+    width, rows, lines, line = len(layout.names), [], [], first
+    # Strict, since a quote that is never closed would swallow the rows after it.
+    reader = csv.reader(
+        chain(texts, rest), delimiter=layout.separator, skipinitialspace=True, strict=True
+    )
+    try:
+        while reader.line_num < len(texts):
+            cells = next(reader)
+            if not any(map(str.strip, cells)):
+                empty.append(line)
+            elif len(cells) < width or any(cells[width:]):
+                raise csv.Error(f"it has {len(cells)} cells, and the header {width}")
+            else:
+                rows.append(cells)
+                lines.append(line)
+            line = first + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"{layout.path}, {row_name(before + len(rows), f'line {line}')}: {error}. Check its "
+            "separators and quotes, or delete the line if it is not a row."
+        ) from None
+    columns = [pa.array(cells, pa.string()) for cells in islice(zip(*rows, strict=False), width)]
+    return pa.table(dict(zip(layout.names, columns, strict=False))), np.array(lines), line

@@ -13,7 +13,7 @@ from ..runtime.bundle import read_bundle
 from ..runtime.calibration import fit_of
 from ..runtime.inputs import take_rows
 from ..runtime.manifest import Output
-from ..runtime.model import Model, finish, open_bundle
+from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
 from ..runtime.session import Arrays
 from .answers import Answer, aligned, plain_answer, sampled_answer
@@ -23,7 +23,7 @@ from .labelled import Settings, each_group, random_rows
 from .maps import Map, least_certain
 from .measures import Reservoir, Tally, auroc
 from .page import render
-from .writers import staged_file
+from .staging import staged_file
 
 Report = dict[str, Any]
 Answers = dict[str, Answer]
@@ -127,7 +127,7 @@ def _measure(
 def _answers(model: Model, arrays: Arrays, output: Output, ensemble: Options | None) -> Answers:
     answers = {"plain": plain_answer(model.run(arrays)[output.name], output)}
     if ensemble:
-        estimate = finish(model.monte_carlo().steps(arrays, ensemble))[output.name]
+        estimate = model.sample(arrays, ensemble)[output.name]
         answers["sampled"] = sampled_answer(estimate, output)
     return answers
 

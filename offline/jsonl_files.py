@@ -12,7 +12,7 @@ import pyarrow as pa
 from ..errors import InputError
 from .cells import is_list
 from .data import Chunk, Data, row_name
-from .lines import in_chunks, open_text
+from .lines import CHUNK_CHARACTERS, open_text
 
 MAX_KEYS = 100_000
 _MISFITS = (pa.ArrowException, OverflowError, UnicodeError)
@@ -37,24 +37,28 @@ def open_jsonl(path: Path) -> Data:
 
 
 def _objects(path: Path) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
-    count = 0
+    """A chunk at a time: the lines that are not empty, and their objects."""
+    first, count = 1, 0
     with open_text(path) as file:
-        filled = ((line, text) for line, text in enumerate(file, 1) if text.strip())
-        for lines, texts in in_chunks(filled, len):
-            records = []
-            for line, text in zip(lines, texts, strict=True):
-                try:
-                    records.append(json.loads(text))
-                    problem = "" if isinstance(records[-1], dict) else "it is not an object"
-                except (ValueError, RecursionError) as error:
-                    problem = f"it is not JSON ({getattr(error, 'msg', error)})"
-                if problem:
-                    raise InputError(
-                        f"{path}, {row_name(count, f'line {line}')}: {problem}. Write one object "
-                        'to a line, as in {"x": [1, 2]}.'
-                    )
-                count += 1
-            yield lines, records
+        while texts := file.readlines(CHUNK_CHARACTERS):
+            filled = {line: text for line, text in enumerate(texts, first) if text.strip()}
+            numbered = enumerate(filled.items(), count)
+            if records := [_object(text, path, row, line) for row, (line, text) in numbered]:
+                yield list(filled), records
+            first, count = first + len(texts), count + len(records)
+
+
+def _object(text: str, path: Path, row: int, line: int) -> dict[str, Any]:
+    try:
+        if isinstance(record := json.loads(text), dict):
+            return record
+        problem = "it is not an object"
+    except (ValueError, RecursionError) as error:
+        problem = f"it is not JSON ({getattr(error, 'msg', error)})"
+    raise InputError(
+        f"{path}, {row_name(row, f'line {line}')}: {problem}. Write one object to a line, as in "
+        '{"x": [1, 2]}.'
+    )
 
 
 def _widen(kind: pa.DataType, values: list[Any]) -> pa.DataType:

@@ -9,14 +9,15 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from ..errors import InputError
-from ..runtime.calibration import default_ensemble
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model
-from ..runtime.options import Options
+from ..runtime.options import Options, options_for
 from ..runtime.session import Arrays
 from .batches import Batch, Source, open_source
+from .cells import take
 from .formats import LABEL
-from .running import bad_row, in_order, progress_bar, run_rows, take
+from .progress import progress_bar
+from .running import bad_row, in_order, run_rows
 from .truth import Target, choose_head, find_target, read_truth
 
 Result = TypeVar("Result")
@@ -39,11 +40,7 @@ class Settings:
     progress: bool = False
 
     def ensemble(self, manifest: Manifest) -> Options:
-        default = default_ensemble(manifest)
-        return Options(
-            default["samples"] if self.samples is None else self.samples,
-            default["seed"] if self.seed is None else self.seed,
-        )
+        return options_for(manifest, samples=self.samples, seed=self.seed)
 
     @property
     def label_names(self) -> Sequence[str]:

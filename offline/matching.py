@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import InputError
-from ..runtime.manifest import BATCH, Manifest, Tensor
+from ..runtime.manifest import Manifest, Tensor
 from .data import Data, folded
 from .formats import LABEL, PATH
 
@@ -20,10 +20,6 @@ class Match:
     kind: Literal["arrays", "text", "image"]
     # For arrays, the columns of each input in turn. Otherwise one entry.
     columns: tuple[tuple[str, ...], ...]
-
-
-def row_shape(spec: Tensor) -> tuple[int | str, ...]:
-    return tuple(axis for axis in spec.shape if axis != BATCH)
 
 
 def wanted_names(manifest: Manifest, asked: Sequence[str]) -> set[str]:
@@ -119,5 +115,5 @@ def _chosen(manifest: Manifest, names: tuple[str, ...]) -> Match:
 
 
 def _fixed_size(spec: Tensor) -> int | None:
-    sizes = [axis for axis in row_shape(spec) if isinstance(axis, int)]
-    return math.prod(sizes) if len(sizes) == len(row_shape(spec)) else None
+    sizes = [axis for axis in spec.row_shape if isinstance(axis, int)]
+    return math.prod(sizes) if len(sizes) == len(spec.row_shape) else None

@@ -1,22 +1,14 @@
-"""A model's answers with their rows first, and as the columns of a result."""
+"""A model's answers as the columns of a result."""
 
 from collections.abc import Mapping
 
-import numpy as np
 import pyarrow as pa
 
 from ..runtime.labels import top_labels
-from ..runtime.manifest import Manifest, Output
+from ..runtime.manifest import Manifest
 from ..runtime.session import Arrays
-from ..runtime.statistics import Estimate, row_axis
+from ..runtime.statistics import Estimate, rows_first
 from .cells import to_column
-from .matching import row_shape
-
-
-def rows_first(array: np.ndarray, output: Output, field: str = "mean") -> np.ndarray:
-    """An output without a batch axis is that of a single row."""
-    axis = row_axis(output, field)
-    return array[None] if axis is None else np.moveaxis(array, axis, 0)
 
 
 def result_columns(
@@ -25,7 +17,7 @@ def result_columns(
     """NAME holds the plain network's output, and NAME.FIELD all that is said about it."""
     columns = {}
     for output in manifest.outputs:
-        name, shape = output.name, row_shape(output)
+        name, shape = output.name, output.row_shape
         fixed = all(isinstance(axis, int) for axis in shape)
         columns[name] = to_column(rows_first(plain[name], output), fixed=fixed)
         if labels and output.task == "classification" and len(shape) <= 1:
@@ -46,5 +38,5 @@ def value_names(manifest: Manifest) -> dict[str, tuple[str, ...]]:
     return {
         output.name: output.labels
         for output in manifest.outputs
-        if output.labels and row_shape(output) == (len(set(output.labels)),)
+        if output.labels and output.row_shape == (len(set(output.labels)),)
     }

@@ -5,24 +5,24 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from tqdm import tqdm
 
 from ..errors import InputError
 from ..runtime.bundle import read_manifest
-from ..runtime.calibration import default_ensemble
 from ..runtime.manifest import Manifest
 from ..runtime.model import load
-from ..runtime.options import Options
+from ..runtime.options import options_for
 from .batches import Source, open_source
 from .cluster import Cluster, score_on_cluster
 from .formats import PATH
+from .progress import progress_bar
 from .results import value_names
-from .running import BadRow, in_order, progress_bar
+from .running import BadRow, in_order
 from .scorer import Job, Scored, Scorer
-from .writers import SUFFIXES, staged_file, write
+from .staging import staged_file
+from .writers import SUFFIXES, write
 
 ERROR = "error"
 SHOWN_FAULTS = 10
@@ -65,14 +65,9 @@ def score(
     if target.exists() and os.path.exists(data) and target.samefile(data):
         raise InputError(f"{target} is the input itself. Choose another name for the result.")
     manifest = read_manifest(bundle)
-    given: dict[str, Any] = {
-        "samples": samples,
-        "seed": seed,
-        "fields": fields,
-        "coverage": coverage,
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    options = Options(**default_ensemble(manifest) | given) if given else None
+    given = {"samples": samples, "seed": seed, "fields": fields, "coverage": coverage}
+    sampled = any(value is not None for value in given.values())
+    options = options_for(manifest, **given) if sampled else None
     typed = suffix in (".parquet", ".jsonl")
 
     with staged_file(target) as path:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
-from ..runtime.model import Model, finish
+from ..runtime.model import Model
 from ..runtime.options import Options
 from ..runtime.session import Arrays
 from .batches import Batch, Plan
@@ -73,5 +73,5 @@ class Scorer:
         model, options = self._model, self._job.options
         with self._turn:
             plain = model.run(arrays)
-            estimates = finish(model.monte_carlo().steps(arrays, options)) if options else {}
+            estimates = model.sample(arrays, options) if options else {}
         return pa.table(result_columns(model.manifest, plain, estimates, labels=self._job.labels))

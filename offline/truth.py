@@ -8,14 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import InputError
-from ..runtime.calibration import is_binary
 from ..runtime.manifest import Manifest, Output
 from .batches import Source
-from .cells import innermost, is_text, plain
+from .cells import decoded, innermost, is_text, numbers
 from .data import folded
 from .formats import LABEL
 from .matching import find, listed, resolve
-from .running import numbers
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ def class_count(output: Output) -> int | None:
 
 
 def find_target(source: Source, output: Output, asked: Sequence[str], ignore: str | None) -> Target:
-    data, classes = source.data, output.labels or ()
+    data, classes = source.data, output.class_names
     if not asked and find(data, LABEL) is None:
         if output.task != "multilabel" or not classes:
             advice = "Put each image in a folder named after its class."
@@ -67,8 +65,6 @@ def find_target(source: Source, output: Output, asked: Sequence[str], ignore: st
         raise InputError(f"{fed[0]!r} cannot be both an input of the model and its label.")
     if output.task != "classification":
         classes = ()
-    elif is_binary(output) and len(classes) == 1:
-        classes = (f"not {classes[0]}", *classes)
 
     notes = []
     if data.path.is_dir() and output.task == "classification":
@@ -93,7 +89,7 @@ def read_truth(table: pa.Table, target: Target) -> np.ndarray:
 
 def _column(table: pa.Table, name: str, target: Target) -> np.ndarray:
     try:
-        cells, shape = innermost(plain(table[name]))
+        cells, shape = innermost(decoded(table[name]))
     except InputError as error:
         raise InputError(f"{name!r} {error}.") from None
     words = is_text(cells.type) and not pc.starts_with(cells.cast(pa.string()), "[").true_count

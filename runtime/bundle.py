@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -30,15 +30,6 @@ class Bundle:
     version: str
 
 
-def weights_name(graph: str) -> str:
-    """The file beside a graph that holds its weights, once they pass protobuf's 2 GB."""
-    return f"{graph}.data"
-
-
-def weights_of(graph: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {name: data for name, data in files.items() if name == weights_name(graph)}
-
-
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     path = Path(folder, MANIFEST)
     try:
@@ -53,9 +44,9 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if not isinstance(version, int):
         raise BundleError(f"{path} is not a dropserve manifest: it has no format version.")
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise BundleError(
-            f"{folder} has bundle format {version}, and this dropserve reads format "
+            f"{folder} has bundle format {version}, and this dropserve reads up to "
             f"{FORMAT_VERSION}. Upgrade dropserve."
         )
     try:
@@ -73,21 +64,34 @@ def version_of(manifest: Manifest) -> str:
 
 def read_bundle(folder: str | os.PathLike[str]) -> Bundle:
     manifest = read_manifest(folder)
-    needed = [PLAIN, SAMPLER] if manifest.sampler else [PLAIN]
-    files = {}
-    for name in dict.fromkeys([*needed, *manifest.files]):
+
+    def read(name: str) -> bytes:
         damaged = f"{folder} is damaged: {name}"
         if Path(name).name != name:
             raise BundleError(f"{damaged} lies outside the bundle.")
         try:
-            files[name] = Path(folder, name).read_bytes()
+            content = Path(folder, name).read_bytes()
         except OSError as error:
             raise BundleError(f"{damaged} cannot be read ({error.strerror}).") from None
-        if hashlib.sha256(files[name]).hexdigest() != manifest.files.get(name):
+        if hashlib.sha256(content).hexdigest() != manifest.files.get(name):
             raise BundleError(
                 f"{damaged} does not match its hash in the manifest. Copy or export it again."
             )
+        return content
+
+    names = dict.fromkeys([*graph_names(manifest), *manifest.files])
+    with ThreadPoolExecutor() as pool:
+        files = dict(zip(names, pool.map(read, names), strict=True))
     return Bundle(manifest, files, version_of(manifest))
+
+
+def graph_names(manifest: Manifest) -> tuple[str, ...]:
+    return (PLAIN, SAMPLER) if manifest.sampler else (PLAIN,)
+
+
+def copy_bundle(folder: str | os.PathLike[str], manifest: Manifest, destination: Path) -> None:
+    for name in (*manifest.files, MANIFEST):
+        shutil.copyfile(Path(folder, name), destination / name)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
@@ -95,7 +99,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
     paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
     with ThreadPoolExecutor() as pool:
         hashes = dict(zip((path.name for path in paths), pool.map(_hash, paths), strict=True))
-    manifest = manifest.model_copy(update={"files": hashes})
+    manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION, "files": hashes})
     (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return manifest
 

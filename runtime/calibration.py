@@ -1,12 +1,11 @@
 """Apply what `dropserve calibrate` fitted: observation noise, prediction sets and intervals.
 
-The temperature is applied earlier, to each sample's logits, in the reduction graph.
+A temperature is applied earlier: to each sample in the reduction graph, or to their mean.
 """
 
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -17,12 +16,6 @@ from .statistics import Accumulator, Estimate
 
 # `Fit.thresholds[k]` gives the coverage `(k + 1) / LEVELS`.
 LEVELS = 1000
-
-
-def default_ensemble(manifest: Manifest) -> dict[str, Any]:
-    """The `samples` and `seed` of a request that names none."""
-    ensemble = manifest.calibration or Options()
-    return {"samples": ensemble.samples, "seed": ensemble.seed}
 
 
 def fit_of(manifest: Manifest, output: Output) -> Fit | None:
@@ -63,7 +56,7 @@ def calibrated(
     sums: Accumulator, wanted: Collection[str], output: Output, fit: Fit, coverage: float | None
 ) -> Estimate:
     """The estimate of `sums`, with the fields that a calibration adds."""
-    estimate = sums.estimate({*wanted, "mean", "variance"})
+    estimate = sums.estimate({*wanted, "mean", "variance"}, fit.mean_temperature)
     mean, variance = estimate.mean, estimate.variance
     assert mean is not None
     assert variance is not None
@@ -82,14 +75,9 @@ def calibrated(
     return replace(estimate, **dict.fromkeys(unwanted))  # type: ignore[arg-type]
 
 
-def is_binary(output: Output) -> bool:
-    """Whether a single logit stands for two classes."""
-    return output.task == "classification" and output.activation == "sigmoid"
-
-
 def class_scores(mean: np.ndarray, output: Output) -> np.ndarray:
     """How badly each class fits: its probability, negated so that a tiny one keeps its digits."""
-    if not is_binary(output):
+    if not output.is_binary:
         return -mean
     if output.class_axis is None:
         return np.stack([mean - 1, -mean], -1)

@@ -79,7 +79,9 @@ def _decode(item: object, name: str, record: ImagePreprocessing) -> Image.Image:
             raise InputError(too_large)
         if not image.width * image.height:
             raise InputError(f"{name} has no pixels.")
-        return _convert(ImageOps.exif_transpose(image), name, record)
+        # The caller's own image is left as it was; one that we opened needs no copy.
+        upright = ImageOps.exif_transpose(image, in_place=image is not item) or image
+        return _convert(upright, name, record)
     except (InputError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):

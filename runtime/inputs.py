@@ -29,6 +29,12 @@ def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int
     return next(arrays[s.name].shape[s.batch_axis] for s in specs if s.batch_axis is not None)
 
 
+def row_size(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
+    """The elements in one row, over all inputs."""
+    batched = sum([arrays[spec.name].size for spec in specs if spec.batch_axis is not None])
+    return batched // count_rows(arrays, specs)
+
+
 def take_rows(
     arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor], rows: slice | np.ndarray
 ) -> dict[str, np.ndarray]:
@@ -64,8 +70,9 @@ def _from_table(table: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray:
             f"{', '.join(missing)}. It has: {', '.join(labels[:50])}."
         )
     stack = []
-    for column in columns:
-        one = spec.model_copy(update={"name": column, "shape": spec.shape[:1]})
+    for index, column in enumerate(columns):
+        ranges = spec.ranges[index : index + 1] or spec.ranges
+        one = spec.model_copy(update={"name": column, "shape": spec.shape[:1], "ranges": ranges})
         values = np.atleast_1d(as_array(table[names[labels.index(column)]], one))
         # A yes/no column is an ordinary feature.
         stack.append(convert(values.astype(np.uint8) if values.dtype == bool else values, one))
@@ -153,7 +160,18 @@ def convert(value: Any, spec: Tensor) -> np.ndarray:
     # ONNX wraps a negative index around, where torch refuses it.
     if spec.vocabulary and not 0 <= array.min() <= array.max() < spec.vocabulary:
         raise _wrong(spec, f"holds an index outside 0 to {spec.vocabulary - 1}")
+    if spec.ranges:
+        _check_ranges(array, spec)
     return np.asarray(array, order="C")
+
+
+def _check_ranges(array: np.ndarray, spec: Tensor) -> None:
+    table = array.reshape(-1, len(spec.ranges))
+    found = zip(spec.ranges, table.min(axis=0).tolist(), table.max(axis=0).tolist(), strict=True)
+    for column, (allowed, least, most) in enumerate(found):
+        if allowed and not allowed[0] <= least <= most < allowed[1] + 1:
+            where = f" in column {column}" if len(spec.ranges) > 1 else ""
+            raise _wrong(spec, f"holds an index outside {allowed[0]} to {allowed[1]}{where}")
 
 
 def _check_axes(arrays: Mapping[str, np.ndarray], manifest: Manifest) -> None:

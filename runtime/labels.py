@@ -16,7 +16,7 @@ Top = dict[str, np.ndarray]
 def require_classes(manifest: Manifest, count: object, options: Options | None) -> None:
     if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
         raise InputError("top must be a whole number above zero.")
-    if not any(output.activation for output in manifest.outputs):
+    if not manifest.has_probabilities:
         raise InputError(
             "top needs probabilities. Export the model with the task classification or multilabel."
         )
@@ -51,7 +51,7 @@ def _top(value: np.ndarray | Estimate, output: Output, count: int) -> Top:
         by_class, axis = {name: array[..., None] for name, array in by_class.items()}, -1
     else:
         axis = output.class_axis % len(shape) - len(shape)
-    if output.task == "classification" and output.activation == "sigmoid":
+    if output.is_binary:
         by_class = _both_classes(by_class, axis)
         if "prediction_set" in fields:
             by_class["prediction_set"] = fields["prediction_set"]
@@ -85,7 +85,5 @@ def _both_classes(fields: Top, axis: int) -> Top:
 
 
 def _names(output: Output, classes: int) -> np.ndarray:
-    labels = output.labels or ()
-    if classes == 2 and len(labels) == 1:
-        labels = (f"not {labels[0]}", *labels)
+    labels = output.class_names
     return np.array(labels if len(labels) == classes else [*map(str, range(classes))], object)

@@ -1,14 +1,19 @@
 """The schema of `manifest.json`: all that a reader knows about a bundle besides its graphs."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BATCH = "batch"
 
 Task = Literal["classification", "multilabel", "regression"]
 Precision = Literal["fp32", "fp16", "int8"]
+
+
+def _since_format_2(default: object) -> Any:
+    """A field that is left out at its default, so that a bundle of format 1 keeps its version."""
+    return Field(default, exclude_if=lambda value: value == default)
 
 
 class Record(BaseModel):
@@ -24,10 +29,17 @@ class Tensor(Record):
     # For an input: whether NaN and infinity are refused, and the rows of the table it indexes.
     finite: bool = True
     vocabulary: int | None = None
+    # For one that indexes tables in another way: the lowest and highest value of each column (the
+    # last axis), or of all.
+    ranges: tuple[tuple[int, int] | None, ...] = _since_format_2(())
 
     @property
     def batch_axis(self) -> int | None:
         return self.shape.index(BATCH) if BATCH in self.shape else None
+
+    @property
+    def row_shape(self) -> tuple[int | str, ...]:
+        return tuple(axis for axis in self.shape if axis != BATCH)
 
     def __str__(self) -> str:
         return f"{self.name}:{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -40,6 +52,16 @@ class Output(Tensor):
     activation: Literal["softmax", "sigmoid"] | None = None
     activated: bool = False
     labels: tuple[str, ...] | None = None
+
+    @property
+    def is_binary(self) -> bool:
+        """Whether a single logit stands for two classes."""
+        return self.task == "classification" and self.activation == "sigmoid"
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        labels = self.labels or ()
+        return (f"not {labels[0]}", *labels) if self.is_binary and len(labels) == 1 else labels
 
 
 class Noise(Record):
@@ -134,6 +156,8 @@ class Fit(Record):
 
     # Divides each sample's logits.
     temperature: float = 1.0
+    # Divides the logits of the samples' mean.
+    mean_temperature: float = _since_format_2(1.0)
     # For regression: one for each value of a row, or one for them all.
     noise_variance: tuple[float, ...] = ()
     # The conformal score that gives each coverage from 0.001, in steps of 0.001.
@@ -167,3 +191,17 @@ class Manifest(Record):
     columns: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
     calibration: Calibration | None = None
+
+    @property
+    def has_probabilities(self) -> bool:
+        return any(output.activation for output in self.outputs)
+
+    @property
+    def sampled_outputs(self) -> list[Output]:
+        """The outputs that have an `Estimate`. A mean of class indices would say nothing."""
+        return [output for output in self.outputs if output.dtype.startswith("float")]
+
+    def as_raw(self) -> "Manifest":
+        """The same bundle, with estimates of what its network returns."""
+        outputs = tuple(output.model_copy(update={"activation": None}) for output in self.outputs)
+        return self.model_copy(update={"outputs": outputs, "calibration": None})

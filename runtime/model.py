@@ -3,20 +3,20 @@
 import logging
 import os
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ..errors import BundleError, DeviceError, InputError, UncertaintyUnavailableError
-from .bundle import PLAIN, SAMPLER, Bundle, read_bundle, weights_of
-from .calibration import default_ensemble
+from .bundle import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
 from .check import check_graph
 from .device import Device, choose_device
 from .inputs import count_rows, prepare, take_rows
 from .labels import Top, require_classes, top_labels
-from .options import Options
+from .onnx_file import read_graph
+from .options import Options, options_for
 from .preprocessing import is_raw, preprocessor
 from .sampling import MonteCarlo
 from .session import Arrays, Session
@@ -38,7 +38,7 @@ def open_bundle(bundle: Bundle, device: str, threads: int | None, path: object) 
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise InputError("threads must be a whole number above zero.")
     chosen = choose_device(device)
-    for name in (PLAIN, SAMPLER) if bundle.manifest.sampler else (PLAIN,):
+    for name in graph_names(bundle.manifest):
         report = check_graph(bundle.files[name])
         if not report.clean:
             raise BundleError(f"{path}: {name} fails the stochastic-op check.\n{report}")
@@ -57,7 +57,7 @@ class Model:
         self.preprocessor = preprocessor(bundle.manifest, bundle.files)
         self._threads = threads
         self._names = [output.name for output in bundle.manifest.outputs]
-        self._plain = Session(bundle.files[PLAIN], weights_of(PLAIN, bundle.files), device, threads)
+        self._plain = Session(read_graph(bundle.files, PLAIN), device, threads)
         # The sampler's session is made on first use: `predict` alone need not pay for it.
         self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}
         self._monte_carlo: MonteCarlo | None = None
@@ -98,23 +98,20 @@ class Model:
         `fields` picks the statistics to compute. The default ensemble is 32 samples of seed 0.
         A calibrated bundle has its own, and with `coverage` adds prediction sets or intervals.
         """
-        default = default_ensemble(self.manifest)
-        samples = default["samples"] if samples is None else samples
-        seed = default["seed"] if seed is None else seed
-        options = Options(samples, seed, tolerance, return_samples, fields, coverage)
-        steps = self.monte_carlo().steps(self.prepare(inputs, truncate=truncate), options)
-        return finish(steps)
+        given = {"tolerance": tolerance, "return_samples": return_samples, "fields": fields}
+        options = options_for(self.manifest, samples=samples, seed=seed, coverage=coverage, **given)
+        return self.monte_carlo().estimate(self.prepare(inputs, truncate=truncate), options)
 
     def top(
         self, inputs: Any, count: int = 5, *, truncate: bool = False, **options: Any
     ) -> dict[str, Top]:
         """The likeliest labels. Any option of `uncertainty`, such as `samples`, adds theirs."""
-        require_classes(self.manifest, count, Options(**options))
+        require_classes(self.manifest, count, options_for(self.manifest, **options))
         ask: Any = self.uncertainty if options else self.predict
         return top_labels(ask(inputs, truncate=truncate, **options), self.manifest, count)
 
     def prepare(self, inputs: Any, *, truncate: bool = False) -> Arrays:
-        """Preprocess and validate. `run` and `monte_carlo().steps` take the result."""
+        """Preprocess and validate. `run` and `sample` take the result."""
         if self.preprocessor and is_raw(inputs):
             inputs = self.preprocessor(inputs, truncate=truncate)
         return prepare(inputs, self.manifest)
@@ -127,13 +124,16 @@ class Model:
         answers = self._plain.run(take_rows(arrays, inputs, padded_rows(np.arange(rows))))
         return take_rows(dict(zip(self._names, answers, strict=True)), outputs, slice(rows))
 
+    def sample(self, arrays: Arrays, options: Options) -> dict[str, Estimate]:
+        return self.monte_carlo().estimate(arrays, options)
+
     def monte_carlo(self) -> MonteCarlo:
         if self.manifest.sampler is None:
             raise UncertaintyUnavailableError(self.manifest.no_sampler_reason)
         with self._lock:
             if self._monte_carlo is None:
-                device, threads = self._plain.device, self._threads
-                stages = open_stages(self._unopened, self.manifest.inputs, device, threads)
+                graph, threads = read_graph(self._unopened, SAMPLER), self._threads
+                stages = open_stages(graph, self.manifest.inputs, self._plain.device, threads)
                 _report_cpu_nodes(SAMPLER, stages.rest)
                 self._monte_carlo = MonteCarlo(self.manifest, stages, threads)
                 if self._rounds and self._row:
@@ -156,11 +156,3 @@ def _report_cpu_nodes(graph: str, session: Session) -> None:
             graph,
             ", ".join(f"{count} {operator}" for operator, count in operators.most_common()),
         )
-
-
-def finish(steps: Generator[None, None, dict[str, Estimate]]) -> dict[str, Estimate]:
-    while True:
-        try:
-            next(steps)
-        except StopIteration as done:
-            return done.value

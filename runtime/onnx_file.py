@@ -1,12 +1,15 @@
-"""Parse an ONNX model without its external weights, or say what the file is instead."""
+"""Parse an ONNX model without its large weights, or say what the file is instead."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import BundleError
+from .weights import SAME_FILE, without_weights
 
 _EXPORT = "`dropserve export` makes ONNX from a model and its `--weights`."
 _CONVERT = "Convert it to ONNX first."
@@ -32,6 +35,24 @@ _OTHER_FILES = {
 _HEAD = 512
 
 
+@dataclass(frozen=True)
+class Graph:
+    """A model, and by location the bytes in which its large weights lie."""
+
+    model: onnx.ModelProto
+    weights: Mapping[str, bytes] = field(default_factory=dict)
+
+
+def weights_name(graph: str) -> str:
+    """The file beside a graph that holds its weights, once they pass protobuf's 2 GB."""
+    return f"{graph}.data"
+
+
+def read_graph(files: Mapping[str, bytes], name: str) -> Graph:
+    beside = {other: data for other, data in files.items() if other == weights_name(name)}
+    return Graph(parse_model(files[name], name), {SAME_FILE: files[name], **beside})
+
+
 def read_model(path: Path) -> onnx.ModelProto:
     try:
         with path.open("rb") as file:
@@ -51,7 +72,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 def parse_model(content: bytes, name: str) -> onnx.ModelProto:
     _refuse_other_files(content[:_HEAD], name)
     try:
-        model = onnx.ModelProto.FromString(content)
+        model = without_weights(content)
     except DecodeError:
         model = onnx.ModelProto()
     if is_whole(model):

@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from ..errors import InputError
+from .manifest import Manifest
 from .statistics import FIELDS
 
 MAX_SAMPLES = 65_536
@@ -42,6 +44,18 @@ class Options:
             if not (isinstance(names, list | tuple) and names and all(n in FIELDS for n in names)):
                 raise InputError(f"fields must list one or more of: {', '.join(FIELDS)}.")
             object.__setattr__(self, "fields", tuple(names))
+
+    @property
+    def ensemble(self) -> dict[str, int]:
+        """What names the sub-networks."""
+        return {"samples": self.samples, "seed": self.seed}
+
+
+def options_for(manifest: Manifest, **given: Any) -> Options:
+    """An option that is None is one left out. A calibration's ensemble is its bundle's default."""
+    fitted = manifest.calibration
+    defaults: dict[str, Any] = {"samples": fitted.samples, "seed": fitted.seed} if fitted else {}
+    return Options(**defaults | {name: one for name, one in given.items() if one is not None})
 
 
 def _is(value: object, kind: type) -> bool:

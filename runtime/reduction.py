@@ -3,11 +3,12 @@
 import onnx.parser
 
 from .manifest import Output
+from .onnx_file import Graph
 
 
 def reduction_graph(
     output: Output, *, entropy: bool, samples: bool, temperature: float = 1.0
-) -> bytes:
+) -> Graph:
     """From `raw` [paths, *output] and `weights` [1, paths], which sum to one, to flat moments.
 
     They are taken about the first path, which keeps their precision for outputs far from zero.
@@ -41,7 +42,7 @@ def reduction_graph(
         reduce ({raw}[{shape}] raw, float[1,?] weights)
             => ({", ".join(f"{kind}[] {name}" for name in results)}) {{ {body} }}"""
     )
-    return model.SerializeToString()
+    return Graph(model)
 
 
 def _tempered(output: Output, kind: str, temperature: float) -> str:

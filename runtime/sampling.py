@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -12,12 +12,12 @@ from cachetools import LRUCache, cached
 
 from ..errors import InputError
 from .calibration import calibrated, fit_of, require_fitted, temperature_of
-from .coverage import too_few_samples, unseen_risk, varied_gates, varies
-from .inputs import count_rows, take_rows
-from .manifest import Manifest, Output
+from .inputs import count_rows, row_size, take_rows
+from .manifest import Manifest
 from .noise import BLOCK, Ensemble
 from .options import Options
 from .plan import Chunk, plan, spans
+from .rare_drops import too_few_samples, unseen_risk, varied_gates, varies
 from .reduction import reduction_graph
 from .session import Arrays, Session
 from .sizing import WARMED, budget_for, padded_paths, padded_rows
@@ -25,16 +25,6 @@ from .stages import Stages
 from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate
 
 PLAN_CACHE_BYTES = 64 << 20
-
-
-def sampled_outputs(manifest: Manifest) -> list[Output]:
-    """The outputs that have an `Estimate`. A mean of class indices would say nothing."""
-    return [output for output in manifest.outputs if output.dtype.startswith("float")]
-
-
-def row_size(arrays: Mapping[str, np.ndarray], manifest: Manifest) -> int:
-    batched = [spec.name for spec in manifest.inputs if spec.batch_axis is not None]
-    return sum(arrays[name].size for name in batched) // count_rows(arrays, manifest.inputs)
 
 
 def _plan_bytes(chunks: list[Chunk]) -> int:
@@ -48,7 +38,7 @@ class MonteCarlo:
     def __init__(self, manifest: Manifest, stages: Stages, threads: int | None = None) -> None:
         assert manifest.sampler is not None
         self._manifest, self._sampler, self._stages = manifest, manifest.sampler, stages
-        self._outputs = sampled_outputs(manifest)
+        self._outputs = manifest.sampled_outputs
         self._budget = budget_for(stages.rest.device)
         self._rounds = stages.rest.device.rounds and manifest.batchable
         names = dict(zip(manifest.outputs, stages.rest.outputs, strict=True))
@@ -68,14 +58,21 @@ class MonteCarlo:
             output = self._outputs[index]
             heat = temperature_of(manifest, output)
             graph = reduction_graph(output, entropy=entropy, samples=samples, temperature=heat)
-            return Session(graph, None, stages.rest.device, threads)
+            return Session(graph, stages.rest.device, threads)
 
         self._planned, self._reducer = planned, reducer
 
+    def estimate(self, arrays: Arrays, options: Options) -> dict[str, Estimate]:
+        steps = self.steps(arrays, options)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as done:
+                return done.value
+
     def steps(self, arrays: Arrays, options: Options) -> Generator[None, None, dict[str, Estimate]]:
         """Yield after each run of the graph, so that a scheduler can put other work between."""
-        wanted = self._wanted(options)
-        require_fitted(self._manifest, options)
+        ensembles, wanted = self._ensembles(options), options.fields or FIELDS
         entropy = any(name in wanted for name in ENTROPIES)
         reducers = [
             self._reducer(index, entropy and bool(output.activation), options.return_samples)
@@ -87,7 +84,7 @@ class MonteCarlo:
         rows, drawn, varied = np.arange(total), 0, False
         seen_gates: set[int] = set()
         prefixes: dict[bytes, dict[str, Any]] = {}
-        for ensemble in self._ensembles(options):
+        for ensemble in ensembles:
             for chunk, some, raw in self._runs(ensemble, arrays, rows, prefixes):
                 weights = (chunk.counts / len(chunk.samples)).astype(np.float32)[None]
                 for name, reducer, into in zip(self._graph_names, reducers, sums, strict=True):
@@ -114,8 +111,6 @@ class MonteCarlo:
 
     def check(self, options: Options) -> None:
         """Refuse now what `steps` would refuse for any input."""
-        self._wanted(options)
-        require_fitted(self._manifest, options)
         self._ensembles(options)
 
     def warm(self, row: Arrays) -> None:
@@ -140,7 +135,7 @@ class MonteCarlo:
         `prefixes` keeps the last prefix, for a next ensemble that begins with the same rows.
         """
         mode, batchable = self._sampler.mode, self._manifest.batchable
-        growth = row_size(arrays, self._manifest) / self._sampler.input_size
+        growth = row_size(arrays, self._manifest.inputs) / self._sampler.input_size
         # A power of two, so that inputs of similar sizes share a cached plan.
         growth = 2.0 ** round(math.log2(growth))
         budget = int(self._budget.samples / growth) if mode == "shared" else 0
@@ -165,17 +160,15 @@ class MonteCarlo:
         )
         return given | self._stages.prefix.run_bound(given) if self._stages.prefix else given
 
-    def _wanted(self, options: Options) -> tuple[str, ...]:
+    def _ensembles(self, options: Options) -> list[Ensemble]:
+        """One ensemble; or, to stop early, independent blocks: part of a hypercube is not one."""
         asked = [name for name in options.fields or () if name in ENTROPIES]
-        if asked and not any(output.activation for output in self._outputs):
+        if asked and not self._manifest.has_probabilities:
             raise InputError(
                 f"{asked[0]} needs probabilities. Export the model with the task classification "
                 "or multilabel."
             )
-        return tuple(options.fields or FIELDS)
-
-    def _ensembles(self, options: Options) -> list[Ensemble]:
-        """One ensemble; or, to stop early, independent blocks: part of a hypercube is not one."""
+        require_fitted(self._manifest, options)
         sites, whole = self._sampler.sites, options.tolerance is None
         size = options.samples if whole else BLOCK
         ensembles = [

@@ -11,6 +11,7 @@ import onnx
 
 from ..errors import DeviceError, InputError
 from .device import CPU, Device
+from .onnx_file import Graph
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -30,8 +31,7 @@ class Session:
 
     def __init__(
         self,
-        graph: bytes,
-        weights: Mapping[str, bytes] | None = None,
+        graph: Graph,
         device: Device = CPU,
         threads: int | None = None,
         *,
@@ -48,15 +48,14 @@ class Session:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if weights:
+        if weights := graph.weights:
+            # The session copies what it needs, so these may be freed once it is open.
             sizes = [len(data) for data in weights.values()]
             options.add_external_initializers_from_files_in_memory(
                 list(weights), list(weights.values()), sizes
             )
         self.device = device
-        self._session = _open(graph, options, device)
-        # ONNX Runtime keeps the graph's bytes for a fallback that we have turned off.
-        self._session._model_bytes = None
+        self._session = _open(graph.model.SerializeToString(), options, device)
         self._inputs = [value.name for value in self._session.get_inputs()]
         self.outputs = [output.name for output in self._session.get_outputs()]
 

@@ -1,13 +1,13 @@
 """Cut the sampler graph where its noise begins, so that chunks of samples share what precedes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx
 
-from .bundle import SAMPLER, weights_of
 from .device import CPU, Device
 from .manifest import Tensor
+from .onnx_file import Graph
 from .session import Session
 
 
@@ -18,14 +18,9 @@ class Stages:
 
 
 def open_stages(
-    files: Mapping[str, bytes],
-    specs: Sequence[Tensor],
-    device: Device = CPU,
-    threads: int | None = None,
+    graph: Graph, specs: Sequence[Tensor], device: Device = CPU, threads: int | None = None
 ) -> Stages:
-    graph, weights = files[SAMPLER], weights_of(SAMPLER, files)
-    data_inputs = {spec.name for spec in specs}
-    model = onnx.load_model_from_string(graph)
+    model, data_inputs = graph.model, {spec.name for spec in specs}
     inputs = list(model.graph.input)
     noisy = {value.name for value in inputs} - data_inputs
     early = set(data_inputs)
@@ -39,13 +34,13 @@ def open_stages(
     late = [node for node in model.graph.node if noisy.intersection(node.output)]
     crossing = {name for node in late for name in _operands(node)} & early - data_inputs
     if not crossing:
-        return Stages(None, Session(graph, weights, device, threads, many_shapes=True))
+        return Stages(None, Session(graph, device, threads, many_shapes=True))
 
     described = {value.name: value for value in model.graph.value_info}
     outputs = [described.get(name, onnx.ValueInfoProto(name=name)) for name in sorted(crossing)]
-    prefix = Session(_part(model, inputs, outputs), weights, device, threads)
-    rest = _part(model, inputs + prefix.output_types(), model.graph.output)
-    return Stages(prefix, Session(rest, weights, device, threads, many_shapes=True))
+    prefix = Session(_part(graph, inputs, outputs), device, threads)
+    rest = _part(graph, inputs + prefix.output_types(), model.graph.output)
+    return Stages(prefix, Session(rest, device, threads, many_shapes=True))
 
 
 def _operands(node: onnx.NodeProto) -> Iterator[str]:
@@ -56,11 +51,10 @@ def _operands(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _part(
-    model: onnx.ModelProto,
-    inputs: list[onnx.ValueInfoProto],
-    outputs: Iterable[onnx.ValueInfoProto],
-) -> bytes:
+    graph: Graph, inputs: list[onnx.ValueInfoProto], outputs: Iterable[onnx.ValueInfoProto]
+) -> Graph:
     """The nodes and weights that lie between those inputs and outputs."""
+    model = graph.model
     given, needed = {value.name for value in inputs}, {value.name for value in outputs}
     nodes = []
     for node in reversed(model.graph.node):
@@ -75,4 +69,4 @@ def _part(
     inner = needed - given - {value.name for value in outputs}
     part.graph.value_info.extend(v for v in model.graph.value_info if v.name in inner)
     part.graph.initializer.extend(t for t in model.graph.initializer if t.name in needed)
-    return part.SerializeToString()
+    return Graph(part, graph.weights)

@@ -63,6 +63,12 @@ def row_axis(output: Output, field: str) -> int | None:
     return {"samples_used": 0, "samples": axis + 1}.get(field, axis)
 
 
+def rows_first(array: np.ndarray, output: Output, field: str = "mean") -> np.ndarray:
+    """An output without a batch axis is that of a single row."""
+    axis = row_axis(output, field)
+    return array[None] if axis is None else np.moveaxis(array, axis, 0)
+
+
 def _drops_class_axis(output: Output) -> bool:
     return output.task == "classification" and output.class_axis is not None
 
@@ -123,16 +129,19 @@ class Accumulator:
         others = tuple(axis for axis in range(error.ndim) if axis != self._axis)
         return np.broadcast_to(error.max(axis=others), self._used.shape)
 
-    def estimate(self, wanted: Collection[str]) -> Estimate:
+    def estimate(self, wanted: Collection[str], mean_temperature: float = 1.0) -> Estimate:
+        """The temperature moves `mean` and its `entropy`. The rest describes the sub-networks."""
         found = {name: self._sums[name] for name in ("mean", "variance")}
         if "mc_error" in wanted:
             found["mc_error"] = self._mc_error()
         if "noise" in self._sums:
-            entropy = self._entropy(found["mean"])
-            found["entropy"] = entropy
-            found["mutual_information"] = np.maximum(entropy - self._sums["noise"], 0)
-            if _drops_class_axis(self._output):
-                found |= {name: found[name].squeeze(self._output.class_axis) for name in ENTROPIES}
+            found["entropy"] = self._entropy(found["mean"])
+            found["mutual_information"] = np.maximum(found["entropy"] - self._sums["noise"], 0)
+        if mean_temperature != 1:
+            found["mean"] = self._tempered(found["mean"], mean_temperature)
+            found["entropy"] = self._entropy(found["mean"])
+        if _drops_class_axis(self._output):
+            found |= {n: found[n].squeeze(self._output.class_axis) for n in ENTROPIES if n in found}
         dtype = np.promote_types(self._output.dtype, np.float32)
         chosen = {name: np.asarray(v, dtype) for name, v in found.items() if name in wanted}
         samples = None if self._samples is None else self._samples[: self._used.max()]
@@ -147,6 +156,12 @@ class Accumulator:
             return np.sqrt(variance / (self._used[0] - 1))
         used = self._used.reshape(-1, *[1] * (variance.ndim - self._axis - 1))
         return np.sqrt(variance / (used - 1))
+
+    def _tempered(self, mean: np.ndarray, temperature: float) -> np.ndarray:
+        powers = mean.clip(0, 1) ** (1 / temperature)
+        if self._output.activation == "sigmoid":
+            return powers / (powers + (1 - mean).clip(0, 1) ** (1 / temperature))
+        return powers / powers.sum(axis=self._output.class_axis, keepdims=True)
 
     def _entropy(self, mean: np.ndarray) -> np.ndarray:
         def surprise(p: np.ndarray) -> np.ndarray:

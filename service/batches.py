@@ -10,7 +10,6 @@ from ..runtime.inputs import count_rows, row_index, take_rows
 from ..runtime.manifest import Manifest, Tensor
 from ..runtime.model import Model
 from ..runtime.options import Options
-from ..runtime.sampling import sampled_outputs
 from ..runtime.session import Arrays
 from ..runtime.statistics import Estimate
 
@@ -67,7 +66,7 @@ def split_estimates(
 ) -> Sequence[Answer]:
     if len(requests) == 1:
         return [whole]
-    outputs = sampled_outputs(manifest)
+    outputs = manifest.sampled_outputs
     return [
         {output.name: whole[output.name].rows(output, span) for output in outputs}
         for span in _spans(requests, manifest.inputs)

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import shutil
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -21,7 +20,7 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.types import Message
 
-from ..runtime.bundle import MANIFEST, read_bundle
+from ..runtime.bundle import copy_bundle, read_bundle
 from . import native
 from .bodies import parse_object, to_json
 from .catalog import Catalog
@@ -67,10 +66,9 @@ def create_service(
 
 def save_bundle(folder: str | os.PathLike[str], name: str | None = None) -> bentoml.Tag:
     """Copy a bundle into BentoML's model store."""
-    files = read_bundle(folder).manifest.files
+    manifest = read_bundle(folder).manifest
     with bentoml.models.create(name or name_of(folder)) as stored:
-        for file in (*files, MANIFEST):
-            shutil.copyfile(Path(folder, file), stored.path_of(file))
+        copy_bundle(folder, manifest, Path(stored.path))
     return stored.tag
 
 

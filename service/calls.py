@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from ..runtime.calibration import default_ensemble
 from ..runtime.labels import require_classes, top_labels
-from ..runtime.options import Options
+from ..runtime.options import Options, options_for
 from ..runtime.preprocessing import is_raw
 from ..runtime.session import Arrays
 from ..runtime.statistics import Estimate
@@ -56,8 +55,7 @@ class Call:
         return results
 
     def ensemble(self) -> dict[str, int]:
-        """What names the sub-networks that answered."""
-        return {"samples": self.options.samples, "seed": self.options.seed} if self.options else {}
+        return self.options.ensemble if self.options else {}
 
     def _items(self, limits: Limits, abandoned: Callable[[], bool]) -> list[Any]:
         items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
@@ -79,11 +77,11 @@ def make_call(
     """Check the options, before any work is done on the inputs. A null option is one left out."""
     options = None
     if sampled:
-        chosen = {name: given[name] for name in ENSEMBLE_OPTIONS if given.get(name) is not None}
+        chosen = {name: given[name] for name in ENSEMBLE_OPTIONS if name in given}
         # Forms and the Open Inference Protocol have no lists.
         if isinstance(chosen.get("fields"), str):
             chosen["fields"] = [name.strip() for name in chosen["fields"].split(",")]
-        options = Options(**default_ensemble(served.manifest) | chosen)
+        options = options_for(served.manifest, **chosen)
         served.require_uncertainty(options)
     top = given.get("top")
     if top is not None:

@@ -2,14 +2,13 @@
 
 import gc
 import logging
-import shutil
 import threading
 from collections.abc import Hashable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
 from ..errors import BundleError, DropserveError, InputError
-from ..runtime.bundle import MANIFEST, read_manifest, staged, version_of
+from ..runtime.bundle import copy_bundle, read_manifest, staged, version_of
 from ..runtime.model import load
 from . import metrics
 from .errors import Refusal
@@ -117,8 +116,7 @@ class Catalog:
             if spare.exists() and version_of(read_manifest(spare)) == served.version:
                 return
             with staged(spare) as new:
-                for file in (*served.manifest.files, MANIFEST):
-                    shutil.copyfile(self._folders[name] / file, new / file)
+                copy_bundle(self._folders[name], served.manifest, new)
                 if version_of(read_manifest(new)) != served.version:
                     raise BundleError("It was replaced meanwhile.")
         except (OSError, DropserveError) as error:

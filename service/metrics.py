@@ -9,7 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, g
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from ..runtime.manifest import Output
-from ..runtime.statistics import Estimate, row_axis
+from ..runtime.statistics import Estimate, rows_first
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 # Observing a row costs more than predicting it with a small model.
@@ -66,12 +66,11 @@ def count_estimates(
         arrays = estimates[output.name].arrays()
         for name in UNCERTAINTY.keys() & arrays.keys():
             series = UNCERTAINTY[name].labels(model, output.name)
-            for value in _row_means(arrays[name], row_axis(output, name)):
+            for value in _row_means(rows_first(arrays[name], output, name)):
                 series.observe(value)
 
 
-def _row_means(array: np.ndarray, axis: int | None) -> list[float]:
-    rows = array[None] if axis is None else np.moveaxis(array, axis, 0)
+def _row_means(rows: np.ndarray) -> list[float]:
     rows = rows[:: -(-len(rows) // MAX_OBSERVED_ROWS)]
     means = rows.reshape(len(rows), -1).mean(axis=1)
     # One NaN would stay in the histogram's sum for ever.

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.calibration import default_ensemble
 from ..runtime.manifest import Tensor
-from ..runtime.options import MAX_SEED
+from ..runtime.options import MAX_SEED, options_for
 from ..runtime.statistics import FIELDS
 from .calls import ENSEMBLE_OPTIONS
 from .served import Served
@@ -101,8 +100,8 @@ def request(served: Served, known: Schema) -> Schema:
 def form(models: Sequence[Served], known: Schema) -> Schema:
     files = _list({**_TEXT, "format": "binary"}, minItems=1)
     # Swagger fills each field that it shows with a made-up value, unless it has a default.
-    defaults = {**default_ensemble(models[0].manifest), "top": 5, "truncate": False}
-    if not all(map(_has_classes, models)):
+    defaults = {**options_for(models[0].manifest).ensemble, "top": 5, "truncate": False}
+    if not all(served.manifest.has_probabilities for served in models):
         del defaults["top"]
     shown = {name: {**known[name], "default": v} for name, v in defaults.items() if name in known}
     names = {**_one_of([served.name for served in models]), "default": models[0].name}
@@ -135,14 +134,11 @@ def v2_request(served: Served, known: Schema) -> Schema:
 
 
 def example(served: Served, *, sampled: bool) -> dict[str, Any]:
-    fields = {"model": served.name, **(default_ensemble(served.manifest) if sampled else {})}
+    fields = {"model": served.name, **(options_for(served.manifest).ensemble if sampled else {})}
     if (item := _example_item(served)) is None:
         return {**fields, "inputs": served.trial.inputs}
-    return {**fields, **({"top": 5} if _has_classes(served) else {}), "inputs": [item]}
-
-
-def _has_classes(served: Served) -> bool:
-    return any(output.activation for output in served.manifest.outputs)
+    top = {"top": 5} if served.manifest.has_probabilities else {}
+    return {**fields, **top, "inputs": [item]}
 
 
 def v2_example(served: Served) -> dict[str, Any]:

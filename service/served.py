@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..errors import InputError, UncertaintyUnavailableError
-from ..runtime.calibration import default_ensemble
-from ..runtime.inputs import count_rows
+from ..runtime.inputs import count_rows, row_size
 from ..runtime.manifest import BATCH
 from ..runtime.model import Model
-from ..runtime.options import Options
-from ..runtime.sampling import row_size, sampled_outputs
+from ..runtime.options import Options, options_for
 from ..runtime.session import Arrays
 from ..runtime.statistics import MOMENTS
 from . import batches, metrics
@@ -30,7 +28,7 @@ class Served:
         self._settings = settings
 
         self._batched = [name for name, spec in self.inputs.items() if spec.batch_axis is not None]
-        self._trial_size = size = row_size(trial.inputs, self.manifest)
+        self._trial_size = size = row_size(trial.inputs, self.manifest.inputs)
         self._fixed_values = self._growing_values = 0
         for output in self.manifest.outputs if trial.outputs else ():
             if any(isinstance(axis, str) and axis != BATCH for axis in output.shape):
@@ -42,7 +40,7 @@ class Served:
         patience = settings.limits.seconds / 2
         pace = Pace(size, trial.predict_seconds)
         self._plain = Batcher(partial(_predict, model), pace, patience, (name, "predict"))
-        pace = Pace(size * default_ensemble(self.manifest)["samples"], trial.sample_seconds)
+        pace = Pace(size * options_for(self.manifest).samples, trial.sample_seconds)
         start = partial(_sample, name, model)
         self._sampled = Batcher(start, pace, patience, (name, "uncertainty"))
 
@@ -82,5 +80,5 @@ def _sample(name: str, model: Model, jobs: Sequence[Job], budget: float) -> batc
     requests, options = [job.arrays for job in jobs], jobs[0].options
     assert options is not None
     whole = yield from batches.sample(model, requests, options)
-    metrics.count_estimates(name, sampled_outputs(model.manifest), whole)
+    metrics.count_estimates(name, model.manifest.sampled_outputs, whole)
     return batches.split_estimates(whole, requests, model.manifest)

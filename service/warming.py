@@ -7,10 +7,9 @@ from time import perf_counter
 import numpy as np
 
 from ..errors import InputError
-from ..runtime.calibration import default_ensemble
 from ..runtime.manifest import BATCH, Manifest
-from ..runtime.model import Model, finish
-from ..runtime.options import Options
+from ..runtime.model import Model
+from ..runtime.options import options_for
 from ..runtime.session import Arrays
 
 # A manifest does not say which sizes of a dynamic axis the network accepts.
@@ -40,13 +39,9 @@ def warm(model: Model, *, uncertainty: bool) -> Trial:
         # The default ensemble is refused where its rates are too low for anything to drop.
         with suppress(InputError):
             began = perf_counter()
-            finish(sampler.steps(inputs, _usual(model)))
+            sampler.estimate(inputs, options_for(model.manifest))
             sampling = perf_counter() - began
     return Trial(inputs, outputs, predicting, sampling)
-
-
-def _usual(model: Model) -> Options:
-    return Options(**default_ensemble(model.manifest))
 
 
 def _find_example(model: Model) -> tuple[Arrays, Arrays]:

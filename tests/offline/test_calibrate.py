@@ -8,12 +8,16 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import expit, softmax
+from scipy.special import entr, expit, softmax
 from scoring import TASKS, classifier, features, heads, labelled, model, pictures, run, variant
+from torch import nn
 
 from dropserve import InputError, UncertaintyUnavailableError
-from dropserve.offline.calibrate import calibrate, conformal_thresholds
+from dropserve.export import export_model
+from dropserve.models import StochasticDepth
+from dropserve.offline.calibrate import calibrate
 from dropserve.offline.evaluate import evaluate
+from dropserve.offline.fitting import conformal_thresholds
 from dropserve.service.local import local_server
 
 SAMPLES, SEED = 24, 5
@@ -80,6 +84,47 @@ def test_the_temperature_divides_each_samples_logits_and_leaves_predict_alone(ca
         np.testing.assert_allclose(found[head].variance, samples.var(axis=0), atol=1e-3)
     for head, plain in model(heads()).predict(X[:9]).items():
         np.testing.assert_array_equal(model(calibrated).predict(X[:9])[head], plain)
+
+
+class Fragile(nn.Module):
+    """The fifth of its samples that drop answer the other way round."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = StochasticDepth(nn.Identity(), 0.8, convention="inverted")
+
+    def forward(self, x):
+        logits = 4 * self.gate(2 * x[:, :3], skip=-x[:, :3])
+        return {"kind": logits, "yes": logits[:, 0]}
+
+
+@pytest.mark.parametrize("head", ["kind", "yes"])
+def test_a_mean_that_a_few_samples_hold_back_is_sharpened(tmp_path, head):
+    bundle, new, x = tmp_path / "fragile", tmp_path / "new", X[:6000]
+    export_model(Fragile(), x[:4], bundle, task="classification")
+    before = model(bundle).uncertainty(x)[head]
+    classes = before.mean if head == "kind" else np.stack([1 - before.mean, before.mean], axis=1)
+    # Drawn from the mean at a temperature of 0.4, which no temperature of the samples can give.
+    noise = np.random.default_rng(0).gumbel(size=classes.shape)
+    labels = (np.log(classes) / 0.4 + noise).argmax(axis=1)
+    for name, rows in ("held", slice(3000)), ("test", slice(3000, None)):
+        np.savez(tmp_path / f"{name}.npz", x=x[rows], label=labels[rows])
+
+    fit = calibrate(bundle, tmp_path / "held.npz", new, head=head, threads=1).fit
+    assert (fit.temperature, fit.mean_temperature) == (1, pytest.approx(0.4, rel=0.15))
+    old, mended = (
+        evaluate(one, tmp_path / "test.npz", tmp_path, head=head, threads=1)["sampled"]
+        for one in (bundle, new)
+    )
+    assert old["ece"] > 0.1 > 0.03 > mended["ece"]
+    assert mended["conformal_coverage"]["0.9"] == pytest.approx(0.9, abs=0.026)
+
+    after = model(new).uncertainty(x)[head]
+    expected = softmax(np.log(classes) / fit.mean_temperature, axis=1)
+    np.testing.assert_allclose(after.mean, expected if head == "kind" else expected[:, 1], 1e-4)
+    np.testing.assert_allclose(after.entropy, entr(expected).sum(axis=1), 1e-4)
+    for field in ("variance", "mutual_information"):
+        np.testing.assert_array_equal(getattr(after, field), getattr(before, field))
 
 
 @pytest.mark.parametrize("other", [{"samples": 32}, {"seed": 0}, {"tolerance": 0.1}])

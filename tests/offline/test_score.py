@@ -30,7 +30,7 @@ from scoring import (
 from sourcing import picture
 
 from dropserve import DropserveError, InputError
-from dropserve.offline import lines
+from dropserve.offline import jsonl_files
 from dropserve.offline.score import score
 from dropserve.service.local import COMMAND
 
@@ -236,7 +236,7 @@ def test_own_columns_survive_whatever_their_names_and_types(tmp_path):
 
 
 def test_a_json_columns_type_may_change_on_any_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "CHUNK_CHARACTERS", 1)
+    monkeypatch.setattr(jsonl_files, "CHUNK_CHARACTERS", 1)
     own = [{"id": 2**60 + 1, "a": 1, "b": 1}, {"id": 0.5, "a": 2.5, "b": "x"}]
     rows = scored(tmp_path, "in.jsonl", lines_of([RECORDS[0] | own[0], RECORDS[1] | own[1]]))
     assert [{key: row[key] for key in own[0]} for row in rows] == own

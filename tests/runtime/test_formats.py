@@ -17,3 +17,22 @@ def test_format_1():
     estimate = model.uncertainty(x, samples=4096)["output"]
     np.testing.assert_allclose(estimate.mean, 2 * x, rtol=0.02)
     np.testing.assert_allclose(estimate.variance, (13 / 3 * 4 / 3 - 4) * x**2, rtol=0.06)
+
+
+def test_format_1_keeps_its_version_and_its_ensembles():
+    """Callers pin the first, and a calibration holds only for the second."""
+    model = dropserve.load(FORMATS / "1")
+    assert model.version == "1c8f995aaef5"
+    samples = model.uncertainty(np.ones((1, 4, 3)), 8, return_samples=True)["output"].samples
+    assert ["".join(f"{9 / 4 * value:.0f}" for value in one.ravel()) for one in samples] == [
+        *("707777777700", "333033003333", "000333333333", "777707770007"),
+        *("070770777070", "777777777777", "777000070777", "777777707777"),
+    ]
+
+
+def test_format_1_with_a_calibration():
+    model = dropserve.load(FORMATS / "1-calibrated")
+    estimate = model.uncertainty([[1, -1], [0.1, 0]], coverage=0.9)["output"]
+    assert model.version == "da7bf5137966"
+    np.testing.assert_allclose(estimate.mean[:, 0], [0.997945, 0.600502], rtol=1e-5)
+    assert estimate.prediction_set.tolist() == [[True, False], [True, True]]

@@ -20,6 +20,7 @@ from dropserve.runtime import device, session
 from dropserve.runtime.bundle import read_manifest, write_manifest
 from dropserve.runtime.inputs import convert
 from dropserve.runtime.manifest import Tensor
+from dropserve.runtime.onnx_file import Graph
 
 X = rows(3, 8)
 MODEL = Net(lambda self, h: F.dropout(h, 0.3, self.training))
@@ -190,7 +191,7 @@ def test_cuda_that_does_not_start_never_falls_back_to_the_cpu(original, cards):
 
 
 def test_nodes_on_the_cpu_are_counted(original):
-    assert session.Session((original / "model.onnx").read_bytes()).cpu_operators() == {"Gemm": 2}
+    assert session.Session(Graph(onnx.load(original / "model.onnx"))).cpu_operators() == {"Gemm": 2}
 
 
 def test_running_out_of_memory_fails_one_run_and_not_the_next():
@@ -198,7 +199,7 @@ def test_running_out_of_memory_fails_one_run_and_not_the_next():
         """<ir_version: 10, opset_import: ["": 20]>
         g (int64[1] size) => (float[?] y) { y = ConstantOfShape(size) }"""
     )
-    runner = session.Session(graph.SerializeToString())
+    runner = session.Session(Graph(graph))
     with pytest.raises(DeviceError, match="allocate"):
         runner.run({"size": np.array([2**55])})
     assert runner.run({"size": np.array([3])})[0].shape == (3,)

@@ -19,11 +19,11 @@ from torch._export.utils import _check_valid_to_preserve, _is_cia_op
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
 from torch.utils import _pytree as pytree
 
 from .graphs import OPSET
+from .lookups import storage_of
 
 
 def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
@@ -83,11 +83,11 @@ def _write_nothing(graph: fx.Graph) -> None:
     for node in graph.nodes:
         for value in pytree.tree_leaves(node.meta.get("val")):
             if isinstance(value, torch.Tensor):
-                sharing[StorageWeakRef(value.untyped_storage())].append(node)
+                sharing[storage_of(value)].append(node)
     for node in _operators(graph):
         if not node.target._schema.is_mutable:
             continue
-        storage = StorageWeakRef(node.args[0].meta["val"].untyped_storage())
+        storage = storage_of(node.args[0].meta["val"])
         for other in [one for one in sharing[storage] if order[one] < order[node]]:
             if any(order[user] > order[node] for user in other.users):
                 raise NotImplementedError("The write is seen through another view.")

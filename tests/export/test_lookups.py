@@ -1,0 +1,70 @@
+"""A bundle refuses an index exactly where torch does."""
+
+import numpy as np
+import pytest
+import torch
+from nets import exported
+from torch import nn
+from torch.nn import functional as F
+
+from dropserve import InputError
+
+EXAMPLE = torch.tensor([[1, 2, 3], [2, 1, 1], [1, 3, 2]])
+# Each takes three columns.
+WAYS = {
+    "columns": lambda m, x: m.small(x[:, 0]) + m.large(x[:, 2]),
+    "unbound": lambda m, x: sum(map(m.large, x.unbind(1))),
+    "chosen": lambda m, x: m.small(x[:, [2, 0]]).sum(1),
+    "transposed": lambda m, x: m.small(x.T.contiguous()[1]),
+    "offsets": lambda m, x: m.large(x + torch.tensor([0, 2, 4])).sum(1),
+    "from one": lambda m, x: m.small(x - 1).sum(1),
+    "two tables": lambda m, x: m.large(x).sum(1) + m.small(x[:, 1]),
+    "one hot": lambda m, x: F.one_hot(x[:, 1], 4).float(),
+    "selected": lambda m, x: m.small.weight.index_select(0, x[:, 0]),
+    "clamped": lambda m, x: m.small(x.clamp(0, 4)).sum(1),
+    "clamped in place": lambda m, x: m.small(x.clone().clamp_(0, 4)).sum(1),
+    "yes or no": lambda m, x: m.small(x.bool().long()).sum(1),
+}
+
+
+class Table(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        torch.manual_seed(0)
+        self.small, self.large, self.way = nn.Embedding(5, 4), nn.Embedding(9, 4), way
+
+    def forward(self, x):
+        return self.way(self, x)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_index_is_refused_exactly_where_torch_refuses_it(way, tmp_path):
+    model = Table(WAYS[way])
+    bundle = exported(model, EXAMPLE, tmp_path, uncertainty=False)
+    for column in range(3):
+        for value in range(-6, 11):
+            x = EXAMPLE.clone()
+            x[1, column] = value
+            try:
+                expected = model(x).detach()
+            except (IndexError, RuntimeError):
+                with pytest.raises(InputError, match="holds an index outside"):
+                    bundle.predict(x)
+            else:
+                np.testing.assert_allclose(bundle.predict(x)["output"], expected, atol=1e-5)
+
+
+def test_a_category_among_floats_is_refused_by_its_columns_name(tmp_path):
+    model = Table(lambda m, x: F.dropout(m.small(x[:, 1].long()) * x[:, :1], 0.5, m.training))
+    bundle = exported(model, EXAMPLE[:, :2].float(), tmp_path, columns=["income", "region"])
+    assert bundle.uncertainty({"income": [-70.5], "region": [4]})["output"].variance.min() > 0
+    with pytest.raises(InputError, match="'region' holds an index outside 0 to 4"):
+        bundle.uncertainty({"income": [1.0], "region": [-1]})
+    with pytest.raises(InputError, match="outside 0 to 4 in column 1"):
+        bundle.predict([[1.0, 5.0]])
+
+
+def test_a_table_that_grows_with_the_input_sets_no_range(tmp_path):
+    model = Table(lambda m, x: torch.arange(x.shape[1]).float().index_select(0, x[:, 0])[:, None])
+    bundle = exported(model, EXAMPLE - 1, tmp_path, inputs=["x:int64[batch,n]"], uncertainty=False)
+    assert bundle.predict(np.full((1, 50), 49))["output"].tolist() == [[49]]
