@@ -1,90 +1,115 @@
-"""The manual's examples run, its other commands parse, and its links lead somewhere."""
+"""The manual's commands and examples run, and its links lead somewhere."""
 
 import json
 import re
-import runpy
-import shlex
-import subprocess
+import shutil
+import sys
 from pathlib import Path
 
 import httpx
 import numpy as np
+import onnx.parser
 import pytest
 import timm
 import torch
+from manual import OTHER_PROGRAMS, PAGES, Reader, blocks
+from scoring import pictures, variant, words
+from sklearn.datasets import load_sample_images
+from sourcing import picture
 
-from dropserve.cli.main import main, make_parser
-from dropserve.service.local import local_server
-
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page):
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-def commands(page):
-    lines = [line for kind, text in blocks(page) if kind != "python" for line in text.splitlines()]
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("dropserve ")]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_command_parses_and_every_link_resolves(page):
-    for words in commands(page):
-        assert make_parser().parse_args(words).run
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in headings]
+# The quick tests download nothing, and tests/offline/test_cluster.py has the cluster.
+HUBS, RAY = r" (timm|hf):", r" --ray "
+THEIR_GRAPH = """<ir_version: 10, opset_import: ["": 20]>
+theirs (float[4] x, bool c) => (float[4] y) {
+    [choose] a = If (c) <
+        then_branch = yes () => (float[4] t) { t = Bernoulli(x) },
+        else_branch = no () => (float[4] e) { e = Identity(x) }
+    >
+    ["head/drop"] y = Dropout(a)
+}"""
 
 
-def run_page(name):
-    for kind, text in blocks(ROOT / name):
-        if kind == "python" and (file := re.match(r"# (\w+\.py)\n", text)):
-            Path(file[1]).write_text(text)
-        elif kind == "python":
-            Path("example.py").write_text(text)
-            runpy.run_path("example.py")
-        else:
-            assert all(main(shlex.split(line)[1:]) == 0 for line in text.splitlines())
+def like_resnet(manifest):
+    pixels, whole = manifest.outputs
+    return {"outputs": (pixels, whole.model_copy(update={"name": "output"}))}
 
 
-def test_the_walkthrough_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-    run_page("docs/walkthrough.md")
-    assert json.loads(Path("report/report.json").read_text())["sampled"]["accuracy"] > 0.9
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """What the walkthrough and the first export leave, and the files that pages take as given."""
+    folder = tmp_path_factory.mktemp("manual")
+    with pytest.MonkeyPatch.context() as patch, Reader() as reader:
+        patch.chdir(folder)
+        patch.syspath_prepend(folder)
+        reader.follow("walkthrough")
+        reader.follow("export")
+        del sys.modules["net"]
+        shutil.copytree(variant(pictures(), "photos", like_resnet), "bundles/resnet50")
+        shutil.copytree(words(), "bundles/sentiment")
+        shutil.copy("bundles/mlp/model.onnx", "model.onnx")
+        onnx.save(onnx.parser.parse_model(THEIR_GRAPH), "theirs.onnx")
+        shutil.copy("held_out.csv", "other.csv")
+        saved = {"state_dict": torch.load("net.pt"), "hyper_parameters": {"rate": 0.2}}
+        torch.save(saved, "last.ckpt")
+        np.save("rows.npy", np.random.default_rng(0).normal(size=(200, 30)))
+        Path("photos").mkdir()
+        for name in ("cat.jpg", "dog.png", "photos/a.jpg"):
+            picture(40, 30).save(name)
+        shutil.copy(load_sample_images().filenames[1], "photo.jpg")
+    return folder
 
 
-def test_the_python_examples_of_export_and_uncertainty_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for page in ("docs/export.md", "docs/uncertainty.md", "docs/models.md"):
-        for text in (text for kind, text in blocks(ROOT / page) if kind == "python"):
-            exec(text.replace("epochs=15", "epochs=1"), {})
-    assert Path("bundles/mlp/sampler.onnx").exists()
+@pytest.fixture
+def at_hand(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+    monkeypatch.setenv("BENTOML_HOME", str(tmp_path / "bentoml"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("net", None)
+
+
+def has_examples(name):
+    lines = [line for kind, text in blocks(name) if kind == "sh" for line in text.splitlines()]
+    ours = [line for line in lines if line and not OTHER_PROGRAMS.match(line)]
+    return bool(ours) or any(kind in ("python", "console") for kind, _ in blocks(name))
+
+
+def test_the_walkthrough_ends_in_a_good_model(prepared):
+    assert json.loads((prepared / "report/report.json").read_text())["sampled"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in ("walkthrough", "export")])
+def test_a_page_can_be_followed(name, at_hand):
+    with Reader(only_parse=f"{HUBS}|{RAY}") as reader:
+        reader.follow(name)
+    assert bool(reader.ran) == has_examples(name)
+    assert all(json.loads(reply)["outputs"] for reply in reader.replies)
 
 
 @pytest.mark.slow
-def test_the_readme_serves_resnet50(tmp_path, monkeypatch):
-    from sklearn.datasets import load_sample_images
+def test_the_pages_that_name_published_models_can_be_followed(at_hand):
+    with Reader(only_parse=RAY) as reader:
+        for name in ("sources", "http", "scoring", "precision"):
+            reader.follow(name)
+    labels = [
+        json.loads(reply)["outputs"].get("logits", {}).get("label") for reply in reader.replies
+    ]
+    assert [["POSITIVE"], ["NEGATIVE"]] in labels
 
-    monkeypatch.chdir(tmp_path)
-    export, check, serve = commands(PAGES[0])[:3]
-    assert (main(export), main(check)) == (0, 0)
-    Path("photo.jpg").write_bytes(Path(load_sample_images().filenames[1]).read_bytes())
-    curl = next(line for line in PAGES[0].read_text().splitlines() if line.startswith("curl "))
+
+@pytest.mark.slow
+def test_the_readme_serves_resnet50(at_hand):
     x = torch.randn(3, 3, 224, 224)
     with torch.no_grad():
         expected = timm.create_model("resnet50.a1_in1k", pretrained=True).eval()(x)
 
-    with local_server(serve[1]) as server:
+    with Reader() as reader:
+        reader.follow("README")
+        assert len(json.loads(reader.replies[0])["outputs"]["output"]["label"][0]) == 3
 
         def post(route, rows, **options):
-            body = {"inputs": rows.tolist(), **options}
-            reply = httpx.post(f"{server.url}/{route}", json=body, timeout=60, trust_env=False)
+            body, url = {"inputs": rows.tolist(), **options}, f"http://{reader.address}/{route}"
+            reply = httpx.post(url, json=body, timeout=60, trust_env=False)
             return reply.raise_for_status().json()["outputs"]["output"]
 
         for count in (1, 3):
@@ -93,6 +118,13 @@ def test_the_readme_serves_resnet50(tmp_path, monkeypatch):
         assert alone == post("uncertainty", x[1:2], seed=1) != post("uncertainty", x[1:2], seed=2)
         batched = post("uncertainty", x, seed=1)
         np.testing.assert_allclose(batched["variance"][1:2], alone["variance"], 1e-2, 1e-12)
-        words = shlex.split(curl.replace("http://127.0.0.1:3000", server.url))
-        reply = json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
-        assert len(reply["outputs"]["output"]["label"][0]) == 3
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_every_link_resolves(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", line).replace(" ", "-") for line in headings]
