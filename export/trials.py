@@ -72,7 +72,7 @@ class Trials:
             for index, axis in enumerate(spec.shape):
                 if isinstance(axis, str):
                     picks = np.arange(sizes[axis]) + (first_row if axis == BATCH else 0)
-                    array = array.take(picks, axis=index, mode="wrap")
+                    array = array.take(picks % array.shape[index], axis=index)
             arrays[spec.name] = array if own else self._disturb(array, spec)
         return arrays
 
