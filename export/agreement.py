@@ -7,7 +7,7 @@ import numpy as np
 
 from ..runtime.labels import probabilities
 from ..runtime.manifest import Output
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from ..runtime.statistics import Estimate
 from .comparison import NARROWEST_COLUMN
 

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..errors import ExportError
 from ..runtime.manifest import BATCH, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .draws import Draw
 from .graphs import MARKER
 from .places import Place, Places, is_users

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from ..runtime.witness import absolute_errors
 
 # An output may be off by this share of the range that it covers, plus this many last places.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..errors import ExportError, StochasticModelError
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .comparison import Comparison
 from .draws import Draw, listing
 from .lookups import Ranges

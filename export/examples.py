@@ -6,13 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime.inputs import count_rows, row_size, take_rows
 from ..runtime.manifest import Manifest, Site, Tensor
 from ..runtime.noise import Ensemble
 from ..runtime.options import MAX_SAMPLES
 from ..runtime.plan import plan, spans
 from ..runtime.rare_drops import varies
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, count_rows, row_size, take_rows
 
 # More rows than this move neither the ranges nor the verdict.
 MOST_ROWS = 512

@@ -11,7 +11,7 @@ from onnx_ir.passes import common as passes
 from ..errors import ExportError, StochasticModelError, UncertaintyUnavailableError
 from ..runtime.check import check
 from ..runtime.manifest import BATCH, Noise, Site, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .comparison import Comparison
 from .foreign_interface import free_batch, read_interface, reference_of
 from .graphs import LOWEST_OPSET, MARKER, bypass, constant_of, new_node, open_session, upgraded

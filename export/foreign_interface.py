@@ -8,9 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import ExportError, InputError
-from ..runtime.inputs import count_rows, take_rows
 from ..runtime.manifest import BATCH, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, count_rows, take_rows
 from .graphs import constant_of, new_constant, open_session
 from .specs import describe_inputs, example_for
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.inputs import take_rows
 from ..runtime.manifest import Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, take_rows
 from .graphs import is_marker, new_node, open_session, operands
 
 ROWS = (2, 3)

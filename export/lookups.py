@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..runtime import manifest
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 
 # For each column of an input, or once for all: its lowest and highest value, if it has them.
 Ranges = tuple[tuple[int, int] | None, ...]

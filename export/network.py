@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..errors import ExportError
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .scalers import Scaling
 from .specs import DTYPES
 

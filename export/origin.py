@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ..errors import ExportError
 from ..runtime.manifest import Check, Site, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .comparison import Comparison
 from .trials import Trial
 

@@ -13,8 +13,8 @@ from torch import nn
 
 from ..errors import ExportError, UncertaintyUnavailableError
 from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
-from ..runtime.inputs import row_size
 from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sampler, Task, Tensor
+from ..runtime.rows import row_size
 from ..runtime.session import Session
 from ..runtime.witness import WITNESS, make_witness
 from .foreign import OnnxOrigin

@@ -14,7 +14,7 @@ from ..runtime.device import CPU
 from ..runtime.manifest import Check, Manifest, Precision
 from ..runtime.model import Model
 from ..runtime.onnx_file import weights_name
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .examples import FEWEST_ROWS, distinct_rows, noisy_feeds, split_examples
 from .fp16 import choose_fp16, rounding_twin, to_fp16
 from .graphs import serialise, tidy, upgraded

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..runtime.noise import quantiles
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .comparison import largest_difference
 from .draws import Draw
 from .lookups import Lookups, Ranges

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .graphs import constant_of, new_node, open_session
 
 _REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceL1", "Size")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .draws import Draw
 from .places import Place, Places
 from .probe import Probe, to_arrays

@@ -7,7 +7,7 @@ returning zeros, or its input, that call is gated. Replaying the real `if` later
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .comparison import Comparison
 from .places import Place
 from .policy import Call, Outcome, Policy, Skip

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import ExportError
 from ..runtime.manifest import BATCH, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 
 DTYPES = (
     *("float16", "float32", "float64", "bool"),

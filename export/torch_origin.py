@@ -8,7 +8,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from ..errors import ExportError, StochasticModelError, UncertaintyUnavailableError
 from ..runtime.manifest import Check, Site, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .capture import capture
 from .comparison import Comparison
 from .draws import Draw, listing

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import DropserveError, ExportError
 from ..runtime.manifest import BATCH, Tensor
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 
 BATCHES = (2, 1, 5)
 

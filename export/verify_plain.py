@@ -7,10 +7,10 @@ import numpy as np
 from ..errors import DropserveError, ExportError, StochasticModelError
 from ..runtime.bundle import PLAIN
 from ..runtime.check import check_graph
-from ..runtime.inputs import take_rows
 from ..runtime.manifest import BATCH, Check, Output
 from ..runtime.onnx_file import read_graph
-from ..runtime.session import Arrays, Session
+from ..runtime.rows import Arrays, take_rows
+from ..runtime.session import Session
 from .comparison import largest_difference
 from .layout import measure
 from .origin import Plain

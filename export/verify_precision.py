@@ -6,11 +6,10 @@ from itertools import accumulate
 import numpy as np
 
 from ..errors import ExportError
-from ..runtime.inputs import count_rows, take_rows
 from ..runtime.manifest import Check, Precision
 from ..runtime.model import Model
 from ..runtime.options import Options
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, count_rows, take_rows
 from .agreement import Change, prediction_changes, uncertainty_changes
 from .examples import Examples, varied_ensemble
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from ..errors import DropserveError, UncertaintyUnavailableError
 from ..runtime.bundle import SAMPLER
-from ..runtime.inputs import take_rows
 from ..runtime.manifest import BATCH, Check, Manifest, Noise, Output, Sampler, Site
 from ..runtime.noise import Ensemble
 from ..runtime.onnx_file import read_graph
 from ..runtime.options import Options
+from ..runtime.rows import Arrays, take_rows
 from ..runtime.sampling import MonteCarlo
-from ..runtime.session import Arrays
 from ..runtime.stages import Stages, open_stages
 from .origin import Marked, Plain
 from .site_inputs import Placed

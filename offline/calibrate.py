@@ -13,7 +13,7 @@ from ..runtime.bundle import Bundle, read_bundle, staged, write_manifest
 from ..runtime.manifest import Calibration, Fit, Manifest, Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from ..runtime.statistics import Estimate, rows_first
 from .answers import (
     aligned,

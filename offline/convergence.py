@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import InputError
-from ..runtime.manifest import Output
+from ..runtime.manifest import Manifest, Output
 from ..runtime.model import Model
 from ..runtime.options import Options
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, count_rows, join_key, join_rows
 from .answers import Answer, pick, sampled_answer
 from .progress import progress_bar
 
@@ -19,6 +19,15 @@ MAX_ROWS = 200
 def rows_needed(total: int, run_rows: int) -> int:
     """As many as cost about what the evaluation itself does, and more where rows are cheap."""
     return min(total, MAX_ROWS, max(total // 50, run_rows // 16, 1))
+
+
+def add_probe(groups: list[Arrays], arrays: Arrays, manifest: Manifest, run_rows: int) -> None:
+    """Join the rows to the last group if they fit, since each group runs once for every seed."""
+    key, specs = join_key(arrays, manifest), manifest.inputs
+    alike = groups and key and key == join_key(groups[-1], manifest)
+    if alike and count_rows(groups[-1], specs) + count_rows(arrays, specs) <= run_rows:
+        arrays = join_rows([groups.pop(), arrays], specs)
+    groups.append(arrays)
 
 
 def error_against_samples(

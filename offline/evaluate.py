@@ -11,14 +11,13 @@ import orjson
 from ..errors import InputError
 from ..runtime.bundle import read_bundle
 from ..runtime.calibration import fit_of
-from ..runtime.inputs import take_rows
 from ..runtime.manifest import Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, take_rows
 from .answers import Answer, aligned, plain_answer, sampled_answer
 from .batches import Source
-from .convergence import error_against_samples, rows_needed
+from .convergence import add_probe, error_against_samples, rows_needed
 from .labelled import Settings, each_group, random_rows
 from .maps import Map, least_certain
 from .measures import Reservoir, Tally, auroc
@@ -75,7 +74,8 @@ def _measure(
 
     total = source.data.rows
     probed = random_rows(total, rows_needed(total, source.plan.run_rows))
-    familiar, probes = Reservoir(), []
+    familiar = Reservoir()
+    probes: list[Arrays] = []
     maps: list[Map] = []
     for group in each_group("Evaluating", model, source, target, compute, settings):
         answers, truth = group.result
@@ -86,7 +86,8 @@ def _measure(
         best = answers.get("sampled", answers["plain"])
         maps = least_certain(maps, group, best, truth, manifest, output)
         if (some := np.flatnonzero(probed[group.rows])).size:
-            probes.append(take_rows(group.arrays, manifest.inputs, some))
+            rows = take_rows(group.arrays, manifest.inputs, some)
+            add_probe(probes, rows, manifest, source.plan.run_rows)
     if not tallies["plain"].positions:
         raise InputError(f"Every label of {data} is ignored, so there is nothing to measure.")
 

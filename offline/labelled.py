@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model
 from ..runtime.options import Options, options_for
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .batches import Batch, Source, open_source
 from .cells import take
 from .formats import LABEL

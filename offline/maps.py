@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime.inputs import row_index
 from ..runtime.manifest import Manifest, Output
+from ..runtime.rows import row_index
 from .answers import Answer
 from .labelled import Group
 

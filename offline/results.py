@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from ..runtime.labels import top_labels
 from ..runtime.manifest import Manifest
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from ..runtime.statistics import Estimate, rows_first
 from .cells import to_column
 

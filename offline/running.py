@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..runtime.model import Model
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .batches import Batch, Plan
 from .feeding import inputs_of
 

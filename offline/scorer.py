@@ -9,7 +9,7 @@ import pyarrow as pa
 from ..errors import InputError
 from ..runtime.model import Model
 from ..runtime.options import Options
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from .batches import Batch, Plan
 from .results import result_columns
 from .running import bad_row, run_rows

@@ -25,30 +25,6 @@ def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
     return arrays
 
 
-def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
-    return next(arrays[s.name].shape[s.batch_axis] for s in specs if s.batch_axis is not None)
-
-
-def row_size(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
-    """The elements in one row, over all inputs."""
-    batched = sum([arrays[spec.name].size for spec in specs if spec.batch_axis is not None])
-    return batched // count_rows(arrays, specs)
-
-
-def take_rows(
-    arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor], rows: slice | np.ndarray
-) -> dict[str, np.ndarray]:
-    """Those rows of each array. An array without a batch axis is kept whole."""
-    return {
-        spec.name: np.asarray(arrays[spec.name][row_index(spec.batch_axis, rows)], order="C")
-        for spec in specs
-    }
-
-
-def row_index(axis: int | None, rows: slice | np.ndarray) -> tuple[Any, ...]:
-    return (...,) if axis is None else (*[slice(None)] * axis, rows)
-
-
 def _is_table(inputs: Any, input_name: str) -> bool:
     if isinstance(inputs, Mapping):
         return list(inputs) != [input_name]

@@ -13,13 +13,14 @@ from ..errors import BundleError, DeviceError, InputError, UncertaintyUnavailabl
 from .bundle import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
 from .check import check_graph
 from .device import Device, choose_device
-from .inputs import count_rows, prepare, take_rows
+from .inputs import prepare
 from .labels import Top, require_classes, top_labels
 from .onnx_file import read_graph
 from .options import Options, options_for
 from .preprocessing import is_raw, preprocessor
+from .rows import Arrays, count_rows, take_rows
 from .sampling import MonteCarlo
-from .session import Arrays, Session
+from .session import Session
 from .sizing import WARMED, padded_rows
 from .stages import open_stages
 from .statistics import Estimate

@@ -12,14 +12,14 @@ from cachetools import LRUCache, cached
 
 from ..errors import InputError
 from .calibration import calibrated, fit_of, require_fitted, temperature_of
-from .inputs import count_rows, row_size, take_rows
 from .manifest import Manifest
 from .noise import BLOCK, Ensemble
 from .options import Options
 from .plan import Chunk, plan, spans
 from .rare_drops import too_few_samples, unseen_risk, varied_gates, varies
 from .reduction import reduction_graph
-from .session import Arrays, Session
+from .rows import Arrays, count_rows, row_size, take_rows
+from .session import Session
 from .sizing import WARMED, budget_for, padded_paths, padded_rows
 from .stages import Stages
 from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate

@@ -18,8 +18,6 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime as ort
 from onnxruntime.capi import onnxruntime_pybind11_state as state
 
-Arrays = dict[str, np.ndarray]
-
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4
 # A run with bound inputs reports its failure as a plain RuntimeError.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from .inputs import row_index
 from .manifest import Output
 from .plan import Chunk
+from .rows import row_index
 
 MOMENTS = ("mean", "variance", "mc_error")
 ENTROPIES = ("entropy", "mutual_information")

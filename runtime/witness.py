@@ -7,7 +7,7 @@ import numpy as np
 
 from ..errors import DeviceError, DropserveError
 from .manifest import BATCH, Manifest, Tensor
-from .session import Arrays
+from .rows import Arrays
 
 WITNESS = "witness.npz"
 # The share of an output's size by which a device may differ. Rounding stays far below it.

@@ -11,7 +11,7 @@ from operator import attrgetter
 from time import perf_counter
 
 from ..runtime.options import Options
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from . import metrics
 from .batches import Answer, Steps
 from .errors import overloaded

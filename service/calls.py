@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..runtime.labels import require_classes, top_labels
 from ..runtime.options import Options, options_for
 from ..runtime.preprocessing import is_raw
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from ..runtime.statistics import Estimate
 from .batches import Answer
 from .errors import too_large

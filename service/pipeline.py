@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope
 
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 from . import metrics
 from .bodies import decompress, to_json
 from .calls import Call, Reply

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..errors import InputError, UncertaintyUnavailableError
-from ..runtime.inputs import count_rows, row_size
 from ..runtime.manifest import BATCH
 from ..runtime.model import Model
 from ..runtime.options import Options, options_for
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays, count_rows, join_key, row_size
 from ..runtime.statistics import MOMENTS
 from . import batches, metrics
 from .batcher import Batcher, Job, Pace
@@ -65,8 +64,9 @@ class Served:
         if values > limits.reply_values:
             found = f"The reply would hold about {values:,} numbers"
             raise too_large(found, limits.reply_values, "reply-values")
-        key = batches.merge_key(arrays, options, self.manifest)
-        job = Job(arrays, options, key, rows, size * (options.samples if options else 1))
+        key = join_key(arrays, self.manifest)
+        work = size * (options.samples if options else 1)
+        job = Job(arrays, options, key and (options, key), rows, work)
         (self._sampled if options else self._plain).submit(job)
         return job, values
 

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..runtime.manifest import BATCH, Manifest
 from ..runtime.model import Model
 from ..runtime.options import options_for
-from ..runtime.session import Arrays
+from ..runtime.rows import Arrays
 
 # A manifest does not say which sizes of a dynamic axis the network accepts.
 AXIS_SIZES = (8, 32, 64, 224, 256, 1024, 16_000)
