@@ -10,12 +10,15 @@ from python_multipart.multipart import Field, File, FormParser, parse_options_he
 
 from ..errors import InputError
 from .errors import Refusal, too_large
+from .large_json import read_with_arrays
 from .settings import MIB, Limits
 
 # orjson's own limit.
 MAX_NESTING = 1024
 # An empty list takes three bytes to send and seventy to hold.
 MAX_CONTAINERS = 1 << 22
+# From this size, a request's tensors are worth a parser of their own.
+LARGE_JSON_BYTES = 16 << 10
 # Besides the images or texts, a form has at most a field for each option.
 SPARE_PARTS = 32
 
@@ -43,6 +46,7 @@ def decompress(body: bytes, encoding: bytes, limits: Limits) -> bytes:
 
 
 def parse_object(text: bytes) -> dict[str, Any]:
+    """In a large one, the tensors under `inputs` are arrays."""
     value = _parse(text)
     if not isinstance(value, dict):
         raise InputError('The body must be a JSON object, as in {"inputs": ...}.')
@@ -53,6 +57,8 @@ def _parse(text: bytes) -> Any:
     if len(text) > MAX_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
         limit = f"{MAX_CONTAINERS:,} lists and objects"
         raise Refusal(413, f"The JSON has more than the limit of {limit}. Send binary tensors.")
+    if len(text) >= LARGE_JSON_BYTES and (request := read_with_arrays(text)):
+        return request
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:

@@ -103,7 +103,7 @@ def _describe(entry: Any) -> tuple[str, list[int], str]:
 
 
 def _from_json(data: Any, name: str, shape: list[int], datatype: str, spec: Tensor | None) -> Any:
-    if not isinstance(data, list):
+    if not isinstance(data, list | np.ndarray):
         raise _wrong(name, "must have a list as its data")
     if datatype == BYTES:
         if all(isinstance(row, list) and [len(row)] == shape[1:] for row in data):
