@@ -1,11 +1,14 @@
 """Report how far a bundle's answers and uncertainty can be trusted on labelled data."""
 
 import argparse
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from .jobs import LABEL_OPTIONS, configure_job, configure_labels, job_options, warn
 
 HEADLINES = ("accuracy", "mean_iou", "rmse", "nll", "brier", "ece")
+BY_SCORE = ("error_auroc", "error_correlation", "unfamiliar_auroc")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +30,20 @@ def run(args: argparse.Namespace) -> None:
     report = evaluate(args.bundle, args.data, args.output, **options)
     warn(report["notes"])
     sides = [side for side in ("plain", "sampled") if report[side]]
-    print(" " * 10 + "".join(f"{side:>12}" for side in sides))
-    for name in filter(report["plain"].__contains__, HEADLINES):
-        print(f"{name:10}" + "".join(f"{number(report[side][name]):>12}" for side in sides))
+    columns = [dict(_headlines(report[side])) for side in sides]
+    width = max(map(len, columns[-1])) + 2
+    print(" " * width + "".join(f"{side:>12}" for side in sides))
+    for name in columns[-1]:
+        print(name.ljust(width) + "".join(f"{number(one.get(name)):>12}" for one in columns))
     print(f"Measured on {report['rows']:,} rows. The report is {args.output / 'report.html'}.")
+
+
+def _headlines(found: Mapping[str, Any]) -> Iterator[tuple[str, float | None]]:
+    """Each by its key in report.json."""
+    yield from ((name, found[name]) for name in HEADLINES if name in found)
+    for target, measures in found.get("targets", {}).items():
+        yield f"targets.{target}.rmse", measures["rmse"]
+    for group in BY_SCORE:
+        yield from ((f"{group}.{score}", value) for score, value in found.get(group, {}).items())
+    if "0.9" in found.get("conformal_coverage", {}):
+        yield "conformal_coverage.0.9", found["conformal_coverage"]["0.9"]

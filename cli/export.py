@@ -62,13 +62,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--class-axis", metavar="N", type=int, help="the classes' axis, where an output has several"
     )
     interface.add_argument(
-        "--labels", metavar="FILE", type=Path, help="the classes' names, one to a line"
+        "--labels", metavar="FILE", type=Path, help="the classes' or targets' names, one to a line"
     )
     interface.add_argument(
         "--columns",
         metavar="A,B,...",
         type=names,
         help="a table's column names, in the model's order",
+    )
+    interface.add_argument(
+        "--transform",
+        metavar="FILE.py:NAME",
+        help="the torchvision transform that prepares the model's images, so that it takes files",
     )
     interface.add_argument(
         "--tokenizer",
@@ -125,6 +130,7 @@ def run(args: argparse.Namespace) -> None:
             class_axis=args.class_axis,
             labels=args.labels,
             tokenizer=args.tokenizer,
+            transform=args.transform,
         )
     )
     for note in source.notes:

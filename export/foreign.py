@@ -13,7 +13,7 @@ from ..runtime.check import check
 from ..runtime.manifest import BATCH, Noise, Site, Tensor
 from ..runtime.rows import Arrays
 from .comparison import Comparison
-from .foreign_interface import free_batch, read_interface, reference_of
+from .foreign_interface import by_input, free_batch, read_interface, reference_of
 from .graphs import LOWEST_OPSET, MARKER, bypass, constant_of, new_node, open_session, upgraded
 from .origin import Given, Marked, Plain, UnknownSiteError
 from .trials import Trials
@@ -36,6 +36,7 @@ class OnnxOrigin:
         self._model = _load(path)
         self._source, self._limits = path.name, dict(limits)
         self.example, self._inputs, self._rows = read_interface(self._model, example, specs, limits)
+        self.given = by_input(list(self.example), example)
         names = [str(node.name) for node in _dropouts(self._model) if _rate(node) != 0]
         for pattern in strip:
             if not any(fnmatchcase(name, pattern) for name in names):

@@ -24,12 +24,8 @@ def read_interface(
         raise ExportError(
             f"The file gives no shape for {', '.join(missing)}. Pass it with --input."
         )
-    if example is None:
-        example = example_for(specs.values(), limits)
-    elif not isinstance(example, Mapping):
-        example = dict(
-            zip(values, example if isinstance(example, tuple) else [example], strict=False)
-        )
+    example = example_for(specs.values(), limits) if example is None else example
+    example = by_input(list(values), example)
     if missing := values.keys() - example.keys():
         raise ExportError(f"The example lacks the input {', '.join(missing)}.")
     arrays = {name: np.asarray(example[name]).astype(specs[name].dtype) for name in values}
@@ -38,6 +34,12 @@ def read_interface(
     shape = values[batched.name].shape
     rows = shape[batched.batch_axis or 0] if shape else None
     return arrays, inputs, rows if isinstance(rows, int) else None
+
+
+def by_input(names: Sequence[str], example: Any) -> Mapping[str, Any]:
+    if isinstance(example, Mapping):
+        return example
+    return dict(zip(names, example if isinstance(example, tuple) else [example], strict=False))
 
 
 def _declared(values: Mapping[str, ir.Value]) -> dict[str, Tensor]:

@@ -29,6 +29,8 @@ class Network(nn.Module):
         leaves, self._structure = pytree.tree_flatten_with_path((args, kwargs))
         double = any(weight.dtype == torch.float64 for weight in model.parameters())
         arrays, self._constants = {}, []
+        # The example's values as they were given, which may be data frames.
+        self.given: dict[str, Any] = {}
         for (where, argument, *inner), leaf in leaves:
             if _is_array(leaf):
                 name = _key(argument) if _key(where) else names[_key(argument)]
@@ -36,7 +38,7 @@ class Network(nn.Module):
                 # A model that takes one dict is called with that dict's keys.
                 alone = len(args) + len(kwargs) == 1 and keys and not keys[0].isdigit()
                 name = "_".join(keys if alone else [name, *keys])
-                arrays[name] = _to_array(name, leaf, double)
+                arrays[name], self.given[name] = _to_array(name, leaf, double), leaf
             self._constants.append(... if _is_array(leaf) else leaf)
         if not any(array.ndim for array in arrays.values()):
             raise ExportError("The example holds no array. Pass a batch of the model's inputs.")
@@ -115,8 +117,18 @@ def _to_array(name: str, value: Any, double: bool) -> np.ndarray:
         value = value.detach().cpu()
         value = value.float() if value.dtype == torch.bfloat16 else value
     array = np.asarray(value)
+    if array.dtype == object and hasattr(value, "columns"):
+        # A frame of numbers and yes/no columns has no common type but that.
+        columns = [np.asarray(value[column]) for column in value.columns]
+        array = np.stack(columns, axis=1) if all(c.ndim == 1 for c in columns) else array
     if array.dtype.name not in DTYPES:
-        raise ExportError(f"The example's {name} has type {array.dtype}, which is not a number.")
+        odd = [
+            str(c) for c in getattr(value, "columns", ()) if np.asarray(value[c]).dtype == object
+        ]
+        where = f" Leave out or encode: {', '.join(odd)}." if odd else " Convert it to floats."
+        raise ExportError(
+            f"The example's {name} has type {array.dtype}, which is not a number.{where}"
+        )
     if array.dtype.kind == "f":
         array = array.astype(np.float64 if double else np.float32)
     return np.array(array, order="C")

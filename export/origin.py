@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import onnx_ir as ir
@@ -57,6 +57,8 @@ class Origin(Protocol):
     notes: list[str]
     # Every row that the user gave.
     example: Arrays
+    # The same as it was given, in which a data frame still has its columns' names.
+    given: Mapping[str, Any]
 
     def plain(self) -> Plain: ...
 

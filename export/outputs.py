@@ -1,7 +1,8 @@
 """Describe the outputs: their shapes, and what the task makes of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import KeysView, Mapping, Sequence, Set
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, get_args
 
 import numpy as np
@@ -18,16 +19,38 @@ _KEEPS_PROBABILITIES = {
 }
 
 
+# Names in order, or a mapping between names and indices, either way round.
+Labels = Sequence[str] | Mapping[str, int] | Mapping[int, str]
+
+
 @dataclass(frozen=True)
 class Meaning:
     task: Task | Mapping[str, Task] | None = None
     class_axis: int | None = None
-    labels: Sequence[str] | None = None
+    labels: Labels | None = None
 
     def __post_init__(self) -> None:
         tasks = self.task.values() if isinstance(self.task, Mapping) else [self.task]
         if unknown := [task for task in tasks if task not in (None, *get_args(Task))]:
             raise ExportError(f"Unknown task {unknown[0]!r}. Use {', '.join(get_args(Task))}.")
+        self.names()
+
+    def names(self) -> tuple[str, ...] | None:
+        labels: Any = self.labels
+        if isinstance(labels, str | Set) and not isinstance(labels, KeysView):
+            raise ExportError(
+                "labels must be a list of names, in the order of the model's outputs."
+            )
+        if not isinstance(labels, Mapping):
+            return None if labels is None else tuple(map(str, labels))
+        to_names = {str(key): name for key, name in labels.items()}
+        from_names = {str(index): name for name, index in labels.items()}
+        # A dict such as ImageFolder's for numbered folders has numbers as its names too.
+        by_value = all(isinstance(index, Integral) for index in labels.values())
+        names = from_names if by_value else to_names
+        if names.keys() != set(map(str, range(len(labels)))):
+            raise ExportError(f"labels must have each index from 0 to {len(labels) - 1} once.")
+        return tuple(str(names[str(index)]) for index in range(len(labels)))
 
 
 def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning) -> list[Output]:
@@ -40,6 +63,8 @@ def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning)
         if tasks.get(name) in ("classification", "multilabel"):
             values = [trial.expected[name] for trial in trials]
             fields |= _probabilities(output, tasks[name], meaning, values, value)
+        elif name in tasks and set(tasks.values()) == {"regression"}:
+            fields["labels"] = _targets(output, meaning.names())
         outputs.append(output.model_copy(update=fields))
     return outputs
 
@@ -103,7 +128,7 @@ def _probabilities(
             )
     else:
         activated = within and (ends_in(value, "Sigmoid") or ends_in(value, "Softmax"))
-    labels = None if meaning.labels is None else tuple(map(str, meaning.labels))
+    labels = meaning.names()
     binary = task == "classification" and classes == 1
     if labels is not None and len(labels) != classes and not (binary and len(labels) == 2):
         raise ExportError(f"There are {len(labels)} labels, but {output} has {classes} classes.")
@@ -113,6 +138,14 @@ def _probabilities(
         "activated": activated,
         "labels": labels,
     }
+
+
+def _targets(output: Output, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
+    if names is not None and (output.row_values != len(names) or len(output.shape) > 2):
+        raise ExportError(
+            f"There are {len(names)} labels, which do not name the values of {output}."
+        )
+    return names
 
 
 def _class_axis(output: Output, task: Task, given: int | None) -> int | None:

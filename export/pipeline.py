@@ -17,21 +17,23 @@ from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sample
 from ..runtime.rows import row_size
 from ..runtime.session import Session
 from ..runtime.witness import WITNESS, make_witness
+from .columns import name_columns
 from .foreign import OnnxOrigin
 from .graphs import serialise, tidy
 from .layout import measure
 from .network import Network
 from .origin import Origin, Plain, UnknownSiteError
-from .outputs import Meaning, describe_outputs
+from .outputs import Labels, Meaning, describe_outputs
 from .placing import place_sites
 from .precision import MAX_CHANGE, NEEDS_EXAMPLES, Target, lower
 from .private_copy import private_copy
 from .report import Report
 from .running import plain_torch
 from .sampler import build_sampler
-from .scalers import column_names, read_scaler, require_table
+from .scalers import read_scaler, require_scalable
 from .specs import as_specs, describe_inputs, example_for
 from .torch_origin import TorchOrigin
+from .transforms import Transform, read_transform, require_fit, summary
 from .verify_plain import match_reference, open_plain, require_clean, rows_are_independent
 from .verify_sampler import verify_sampler
 
@@ -46,17 +48,17 @@ def export_model(
     *,
     task: Task | Mapping[str, Task] | None = None,
     class_axis: int | None = None,
-    labels: Sequence[str] | None = None,
+    labels: Labels | None = None,
     inputs: Iterable[str | Tensor] = (),
     limits: Mapping[str, int] | None = None,
     strip: Sequence[str] = (),
     uncertainty: bool = True,
     precision: Precision = "fp32",
     max_change: float = MAX_CHANGE,
-    columns: Sequence[str] | None = None,
+    columns: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
     input_scaler: Any = None,
     target_scaler: Any = None,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: Preprocessing | Transform | None = None,
     files: Mapping[str, bytes] | None = None,
     rate_hint: str | None = None,
 ) -> Report:
@@ -73,9 +75,9 @@ def export_model(
         scalers = input_scaler, target_scaler
         origin = _open(model, example, as_specs(inputs), dict(limits or {}), strip, scalers)
         plain = origin.plain()
+        names = name_columns(columns, plain.inputs, origin.given, input_scaler)
+        preprocessing = _preprocessing(preprocessing, plain.inputs, origin.notes)
         manifest, difference = _write_plain(folder, origin, plain, meaning)
-        if names := column_names(columns, example, input_scaler):
-            require_table(plain.inputs, len(names), "columns", flat=True)
         try:
             if not uncertainty:
                 raise UncertaintyUnavailableError("The bundle was exported with --no-uncertainty.")
@@ -125,8 +127,18 @@ def _open(
     network.scalings = before, after
     described = describe_inputs(network.example, specs)
     if before:
-        require_table(described, len(before.unit), "input_scaler", flat=False)
+        require_scalable(described, before)
     return TorchOrigin(network, described, limits, strip)
+
+
+def _preprocessing(given: Any, inputs: Sequence[Tensor], notes: list[str]) -> Preprocessing | None:
+    if given is None or isinstance(given, Preprocessing):
+        if given and given.kind == "image":
+            require_fit(given, inputs)
+        return given
+    record = read_transform(given, inputs)
+    notes.append(summary(record, "your transform"))
+    return record
 
 
 def _write_plain(

@@ -1,4 +1,4 @@
-"""A tabular model's columns and scikit-learn scalers, as arithmetic inside the network."""
+"""A tabular model's scikit-learn scalers, as arithmetic inside the network."""
 
 import warnings
 from collections.abc import Sequence
@@ -71,33 +71,9 @@ def read_scaler(scaler: Any, role: str) -> Scaling | None:
     return Scaling(centre.tolist(), unit.tolist(), low.tolist(), high.tolist())
 
 
-def column_names(
-    columns: Sequence[str] | None, example: Any, scaler: Any
-) -> tuple[str, ...] | None:
-    """The model's columns in order, from any of the three that names them."""
-    fitted = getattr(scaler, "feature_names_in_", None)
-    framed = getattr(example, "columns", None)
-    if framed is not None and not all(isinstance(name, str) for name in framed):
-        framed = None
-    known = [tuple(map(str, names)) for names in (columns, fitted, framed) if names is not None]
-    if not known:
-        return None
-    if len(set(known[0])) < len(known[0]):
-        raise ExportError(f"The columns must have different names, but are {', '.join(known[0])}.")
-    for other in known[1:]:
-        if other != known[0]:
-            raise ExportError(
-                "columns, the scaler and the example must name the same columns in the same order, "
-                f"but one has {', '.join(known[0])} and another {', '.join(other)}."
-            )
-    return known[0]
-
-
-def require_table(inputs: Sequence[Tensor], width: int, role: str, *, flat: bool) -> None:
-    first = inputs[0]
-    fits = first.shape == ("batch", width) if flat else first.shape[-1:] == (width,)
-    if len(inputs) > 1 or not fits:
+def require_scalable(inputs: Sequence[Tensor], scaling: Scaling) -> None:
+    if len(inputs) > 1 or inputs[0].shape[-1:] != (len(scaling.unit),):
         raise ExportError(
-            f"{role} describes one input of {width} columns, but the model takes "
+            f"input_scaler describes one input of {len(scaling.unit)} columns, but the model takes "
             f"{', '.join(map(str, inputs))}."
         )

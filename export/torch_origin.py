@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -40,7 +41,8 @@ class TorchOrigin:
     ) -> None:
         self.stripped: list[str] = []
         self.notes: list[str] = []
-        self.example = network.example
+        self.given: Mapping[str, Any]
+        self.example, self.given = network.example, network.given
         self._inputs, self._limits = inputs, limits
         # Not twice: a `train()` of the user's own may rescale weights each time it is called.
         if any(module.training for module in network.model.modules()):

@@ -26,7 +26,7 @@ from .answers import (
 from .batches import Source
 from .fitting import conformal_thresholds, fit_noise, fit_temperature
 from .labelled import Settings, each_group, random_rows
-from .truth import Target, class_count
+from .truth import Target
 
 MIN_ROWS = 30
 # The most logits, and the most scores, that are held. Beyond them, positions are sampled.
@@ -132,7 +132,7 @@ def calibrate(
     job = _Job(original, source, target, ensemble, settings)
     with staged(destination) as folder:
         # The thresholds keep their promise only on rows that nothing else was fitted to.
-        most = MAX_LOGITS // (ensemble.samples * (class_count(output) or 1))
+        most = MAX_LOGITS // (ensemble.samples * (output.class_count or 1))
         first = random_rows(total, min(total // 3, max(most, MIN_ROWS)))
         fit = _temperature(job, first, most) if output.activation else _noise(job, first)
         thresholds = _thresholds(job, job.model(calibrated(fit)), ~first)

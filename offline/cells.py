@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 
 from ..errors import InputError
 
+# The decimal mark of a file with semicolons, in which every point could also mark thousands.
+UNKNOWN_MARK = "?"
+
 
 def is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string(), pa.string_view())
@@ -115,9 +118,15 @@ def _from_text(column: pa.Array, decimal: str) -> np.ndarray:
     text = pc.replace_substring(pc.utf8_trim_whitespace(column), "\N{MINUS SIGN}", "-")
     if pc.any(pc.starts_with(text, "[")).as_py():
         return _from_json(text)
+    if decimal != "." and pc.any(pc.match_substring(text, ".")).as_py():
+        doubt = (
+            "but the file's decimal mark is a comma"
+            if decimal == ","
+            else "whose point may mark thousands, as nothing else in the file tells. Save it with "
+            "commas between its cells, or without thousands separators"
+        )
+        raise InputError(f"holds {_shown(column)}, {doubt}")
     if decimal == ",":
-        if pc.any(pc.match_substring(text, ".")).as_py():
-            raise InputError(f"holds {_shown(column)}, but the file's decimal mark is a comma")
         text = pc.replace_substring(text, ",", ".")
     text = pc.if_else(pc.is_in(text, pa.array(["", "NA", "N/A", "NULL", "null"])), None, text)
     for kind in (pa.int64(), pa.float64(), pa.bool_()):

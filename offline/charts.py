@@ -45,8 +45,10 @@ def risk_coverage(curves: Curves, risk: str) -> Figure:
     figure, axes = _chart("share kept, the most certain first", risk)
     for name, curve in curves.items():
         # Dashes on top, so that both show where the two agree.
-        style: dict[str, Any] = {"linestyle": "--", "zorder": 3} if "plain" in name else {}
-        axes.plot(curve["coverage"], curve["risk"], label=name.replace("_", " "), **style)
+        style: dict[str, Any] = (
+            {"linestyle": "--", "zorder": 3} if "plain" in name.partition(":")[0] else {}
+        )
+        axes.plot(curve["coverage"], curve["risk"], label=_as_text(name), **style)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     if "rate" in risk:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -91,6 +93,11 @@ def maps(shown: Sequence[Map], one: Map) -> Figure:
         if style["cmap"] == "magma":
             figure.colorbar(image, shrink=0.8).ax.tick_params(labelsize=8)
     return figure
+
+
+def _as_text(name: str) -> str:
+    """Matplotlib reads what stands between dollars as a formula, and hides a leading underscore."""
+    return name.replace("$", r"\$").replace("_", " ")
 
 
 def _chart(x: str, y: str) -> tuple[Figure, Axes]:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ..errors import InputError
+from .cells import UNKNOWN_MARK
 from .data import Chunk, Data, folded, row_name
 from .lines import CHUNK_CHARACTERS, open_text
 
@@ -27,7 +28,9 @@ _NUMBERS = {
     pa.float64(): r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d\d?)?)?$",
 }
 # 1,234 may be a thousand, so it proves nothing.
-_DECIMAL_COMMA = re.compile(r"\s*-?(0,\d+|\d+,(\d\d?|\d{4,}))([eE][+-]?\d+)?\s*")
+_DECIMAL = r"^\s*-?((0|\d{4,})?MARK\d+|\d+MARK(\d\d?|\d{4,}|\d+[eE][+-]?\d+))([eE][+-]?\d+)?\s*$"
+_DECIMAL_COMMA = re.compile(_DECIMAL.replace("MARK", ","))
+_DECIMAL_POINT = _DECIMAL.replace("MARK", "[.]")
 
 csv.field_size_limit(1 << 30)
 
@@ -46,15 +49,20 @@ def open_csv(path: Path, wanted: Collection[str], *, typed: bool) -> Data:
     layout = _find_header(path, used)
     rows = last_line = 0
     empty: list[int] = []
-    decimal, possible = ".", {k: list(_NUMBERS) for k in range(len(layout.names)) if typed}
+    decimal = UNKNOWN_MARK if layout.separator == ";" else "."
+    possible = {k: list(_NUMBERS) for k in range(len(layout.names)) if typed}
     for table, lines in _chunks(layout, empty):
         if not rows and _has_decimal_commas(table.slice(0, HEAD_LINES), layout, used):
             decimal = ","
+        if decimal == UNKNOWN_MARK and any(map(_has_decimal_points, table.columns)):
+            decimal = "."
         rows, last_line = rows + len(table), lines[-1]
         possible = {k: _fitting(table[k], kinds) for k, kinds in possible.items()}
     gaps = [line for line in empty if line < last_line]
     notes = (f"Empty rows left out: {len(gaps):,}, the first at line {gaps[0]}.",) if gaps else ()
-    kinds = {k: kinds[0] for k, kinds in possible.items() if kinds}
+    # As a float, 1.234 would have been read before its decimal mark was questioned.
+    readable = list(_NUMBERS) if decimal == "." else [pa.int64()]
+    kinds = {k: kinds[0] for k, kinds in possible.items() if kinds and kinds[0] in readable}
     return Data(path, layout.names, rows, partial(_read, layout, kinds), decimal, notes)
 
 
@@ -62,6 +70,10 @@ def _has_decimal_commas(head: pa.Table, layout: _Layout, used: set[str]) -> bool
     cells = (cell for name in layout.names if folded(name) in used for cell in head[name])
     # In a file with commas between its cells, a comma within a number stays an error.
     return layout.separator != "," and any(_DECIMAL_COMMA.fullmatch(c.as_py()) for c in cells)
+
+
+def _has_decimal_points(column: pa.ChunkedArray) -> bool:
+    return pc.any(pc.match_substring_regex(column, _DECIMAL_POINT)).as_py()
 
 
 def _fitting(column: pa.ChunkedArray, kinds: list[pa.DataType]) -> list[pa.DataType]:

@@ -106,6 +106,9 @@ def _measure(
         "notes": notes,
         "sampled": None,
     } | {side: tally.measures() for side, tally in tallies.items()}
+    occurring = [n for n, one in report["plain"].get("classes", {}).items() if one["labelled"]]
+    if len(occurring) == 1:
+        notes.append(f"Every label is the class {occurring[0]}, so the measures say little.")
     if strange and (ensemble or output.activation):
         report["unfamiliar"] = {"data": strange.data.path.resolve().name, "rows": strange.data.rows}
         found = _unfamiliar(model, strange, output, ensemble, familiar, settings)

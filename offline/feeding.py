@@ -6,7 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
+from ..runtime.arrays import convert
 from ..runtime.manifest import Manifest, Tensor
+from ..runtime.tables import from_columns
 from .batches import Batch, Plan
 from .cells import decoded, numbers, take, to_values
 
@@ -37,14 +39,13 @@ def _texts(plan: Plan, table: pa.Table) -> list[list[str]]:
 
 def _tensor(table: pa.Table, names: tuple[str, ...], spec: Tensor, decimal: str) -> np.ndarray:
     columns = [numbers(table, name, decimal, finite=spec.finite) for name in names]
-    shape = spec.row_shape
     if len(columns) == 1 and columns[0].ndim > 1:
         array = columns[0]
     elif all(column.ndim == 1 for column in columns):
-        array = np.stack(columns, axis=1)
-        sizes = [axis for axis in shape if isinstance(axis, int)]
-        if len(sizes) == len(shape) and np.prod(sizes) == len(columns):
-            array = array.reshape(len(array), *sizes)
+        # So that a stray category is refused by its column's name.
+        for index, column in enumerate(columns) if spec.ranges or spec.vocabulary else ():
+            convert(column + 0, spec.column(index, names[index]))
+        array = from_columns(columns, spec)
     else:
         raise InputError("A column holds a list, where one number is expected.")
     if array.dtype == bool:  # A yes/no column is an ordinary feature.

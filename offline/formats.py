@@ -38,8 +38,9 @@ def open_data(path: Path, manifest: Manifest, wanted: Collection[str], *, typed:
             data = open_numpy(path, manifest)
         elif suffix in (".parquet", ".pq"):
             with pq.ParquetFile(path) as file:
-                names, rows = file.schema_arrow.names, file.metadata.num_rows
-            data = Data(path, names, rows, partial(_read_parquet, path))
+                schema, rows = file.schema_arrow, file.metadata.num_rows
+            index = _counted_index(schema, rows)
+            data = Data(path, [*index, *schema.names], rows, partial(_read_parquet, path, index))
         else:
             raise InputError(
                 f"{path} is not a .csv, .tsv, .parquet, .jsonl, .npy or .npz file, nor a folder "
@@ -62,18 +63,35 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path} cannot be read: {cause}.") from None
 
 
-def _read_parquet(path: Path, size: int) -> Iterator[Chunk]:
+def _counted_index(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """pandas saves evenly spaced ids as a range in the metadata, and not as a column."""
+    saved = (schema.pandas_metadata or {}).get("index_columns", ())
+    ranges = {
+        str(one["name"]): range(one["start"], one["stop"], one["step"])
+        for one in saved
+        if isinstance(one, dict) and one["name"] not in (None, *schema.names)
+    }
+    return {name: ids for name, ids in ranges.items() if len(ids) == rows}
+
+
+def _read_parquet(path: Path, index: dict[str, range], size: int) -> Iterator[Chunk]:
+    first = 0
     # Without a buffer, a whole row group is held at once.
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:
         for batch in file.iter_batches(size, use_threads=False):
-            yield pa.table(batch).replace_schema_metadata(), None
+            table = pa.table(batch).replace_schema_metadata()
+            for name, ids in index.items():
+                table = table.add_column(0, name, pa.array(ids[first : first + len(table)]))
+            first += len(table)
+            yield table, None
 
 
 def _open_images(folder: Path, manifest: Manifest) -> Data:
     if not (manifest.preprocessing and manifest.preprocessing.kind == "image"):
         raise InputError(
-            f"{folder} is a folder, and the bundle does not say how images are prepared. Give a "
-            "file with the model's inputs, or export the model with its preprocessing."
+            f"{folder} is a folder. Only images are read from one, and the bundle does not say how "
+            "images are prepared. Give one file with the model's inputs, or export the model with "
+            "--transform (preprocessing= in Python)."
         )
 
     def fail(error: OSError) -> None:

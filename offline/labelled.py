@@ -53,8 +53,9 @@ class Settings:
         )
 
     def target(self, source: Source, manifest: Manifest) -> Target:
+        head = choose_head(manifest, self.head)
         ignore = None if self.ignore is None else str(self.ignore)
-        return find_target(source, choose_head(manifest, self.head), self.label_names, ignore)
+        return find_target(source, manifest, head, self.label_names, ignore)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """Find, by name, the columns that feed each of a model's inputs."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ..errors import InputError
-from ..runtime.manifest import Manifest, Tensor
+from ..runtime.manifest import Manifest
+from ..runtime.tables import split_columns
 from .data import Data, folded
 from .formats import LABEL, PATH
 
@@ -33,7 +33,8 @@ def match_columns(
 ) -> Match:
     """`asked` is the user's choice of columns, if any; `taken` are those that hold labels."""
     if asked:
-        return _chosen(manifest, resolve(data, asked))
+        own = sum(manifest.columns_by_input.values(), ())
+        return _chosen(manifest, in_order_of(own, resolve(data, asked)))
     candidates = _candidates(manifest)
     for match in candidates:
         if all(find(data, name) is not None for group in match.columns for name in group):
@@ -42,14 +43,27 @@ def match_columns(
     if data.arrays and len(free) == len(manifest.inputs) == 1:
         return Match("arrays", ((free[0],),))
 
-    expected = sum(candidates[0].columns, ())
-    expected = (TEXT,) if candidates[0].kind == "text" else expected
+    kind = candidates[0].kind
+    expected = (TEXT,) if kind == "text" else sum(candidates[0].columns, ())
     missing = [name for name in expected if find(data, name) is None]
-    raise InputError(
-        f"{data.path} lacks the model's columns: {listed(missing)}. It has: {listed(data.names)}.\n"
+    advice = (
         f"The model takes {', '.join(map(str, manifest.inputs))}. Rename the columns, or name "
         "those that feed it, in its order, with --columns A,B,C or --columns FIRST..LAST."
+        if kind == "arrays"
+        else f"Rename the column of {kind}s, or name it with --columns NAME."
     )
+    raise InputError(
+        f"{data.path} lacks the model's columns: {listed(missing)}. It has: {listed(data.names)}.\n"
+        + advice
+    )
+
+
+def in_order_of(own: Sequence[str], chosen: tuple[str, ...]) -> tuple[str, ...]:
+    """Columns that are just the bundle's `own` names go by those, however they were listed."""
+    order = [folded(name) for name in own]
+    if len(set(order)) < len(order) or sorted(order) != sorted(map(folded, chosen)):
+        return chosen
+    return tuple(sorted(chosen, key=lambda name: order.index(folded(name))))
 
 
 def find(data: Data, name: str) -> str | None:
@@ -85,13 +99,14 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 def _candidates(manifest: Manifest) -> list[Match]:
     """The layouts that are understood without being told, the most usual first."""
     matches = []
-    if manifest.columns:
-        matches.append(Match("arrays", (manifest.columns,)))
+    if manifest.takes_one_table:
+        columns = manifest.columns_by_input
+        matches.append(Match("arrays", tuple(columns[spec.name] for spec in manifest.inputs)))
     if record := manifest.preprocessing:
         groups = [(TEXT, PAIR), (TEXT,)] if record.kind == "text" else [(IMAGE,), (PATH,)]
         matches += [Match(record.kind, (group,)) for group in groups]
     matches.append(Match("arrays", tuple((spec.name,) for spec in manifest.inputs)))
-    size = _fixed_size(manifest.inputs[0])
+    size = manifest.inputs[0].row_values
     if len(manifest.inputs) == 1 and size and size <= MAX_NUMBERED and not manifest.columns:
         name = manifest.inputs[0].name
         for joint, first in ((joint, first) for first in (0, 1) for joint in ("", "_", ".")):
@@ -106,14 +121,11 @@ def _chosen(manifest: Manifest, names: tuple[str, ...]) -> Match:
         return Match(record.kind, (names,))
     if len(names) == len(specs):
         return Match("arrays", tuple((name,) for name in names))
-    if len(specs) == 1 and _fixed_size(specs[0]) in (len(names), None):
+    if dealt := split_columns(names, specs):
+        return Match("arrays", tuple(dealt.values()))
+    if len(specs) == 1 and specs[0].row_values is None:
         return Match("arrays", (names,))
     raise InputError(
         f"--columns names {len(names)} columns, and the model takes {', '.join(map(str, specs))}. "
-        "Name a column for each input or, where there is only one input, for each of its values."
+        "Name a column for each input, or for each value of a row, input after input."
     )
-
-
-def _fixed_size(spec: Tensor) -> int | None:
-    sizes = [axis for axis in spec.row_shape if isinstance(axis, int)]
-    return math.prod(sizes) if len(sizes) == len(spec.row_shape) else None

@@ -18,6 +18,8 @@ COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
 CURVE_POINTS = 100
 # What needs all positions at once is measured on a random sample of at most this many.
 MAX_POSITIONS = 1 << 21
+# A regression with more values than this is one signal, such as an image, and has no own targets.
+MAX_TARGETS = 16
 # scikit-learn takes a millisecond to check its arguments, so it is given this many values a call.
 BUFFER_VALUES = 1 << 20
 
@@ -92,6 +94,25 @@ class Tally:
         for name in ("conformal_coverage", "conformal_size") if self._thresholds else ():
             count = self._sums["labelled rows"]
             found[name] = {str(c): self._sums[name, c] / count for c in self._thresholds}
+        if not self._output.activation and 1 < noise_count(self._output) <= MAX_TARGETS:
+            found["targets"] = {
+                self._name(k): self._target({n: v[kept["which"] == k] for n, v in kept.items()})
+                for k in np.unique(kept["which"])
+            }
+        return found
+
+    def _name(self, index: int) -> str:
+        names = self._output.class_names
+        return names[index] if len(set(names)) == len(names) > index else str(index)
+
+    def _target(self, kept: dict[str, np.ndarray]) -> Measures:
+        """Targets may differ in their units, and measures of them all are then the largest's."""
+        found = _regression(kept)
+        for coverage, threshold in self._thresholds.items():
+            reach = threshold * np.sqrt(kept["predictive"], dtype=np.float64)
+            inside = abs(kept["truth"] - kept["value"]) <= reach
+            found.setdefault("conformal_coverage", {})[str(coverage)] = inside.mean()
+            found.setdefault("conformal_size", {})[str(coverage)] = 2 * reach.mean()
         return found
 
     def _add_conformal(self, answer: Answer, truth: np.ndarray) -> None:
@@ -119,7 +140,7 @@ class Tally:
             self._sums["accuracy"] += metrics.accuracy_score(truth, guess, normalize=False)
             self._sums["nll"] += metrics.log_loss(truth, p, labels=classes, normalize=False)
             self._sums["brier"] += metrics.brier_score_loss(truth, p, labels=classes) * len(p)
-            if self._dense:
+            if self._output.task == "classification":
                 self._confusion += metrics.multilabel_confusion_matrix(truth, guess, labels=classes)
         self._waiting, self._waiting_values = [], 0
 
@@ -131,10 +152,20 @@ class Tally:
         counts = np.bincount(np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], top))
         counts = counts[counts > 0]
         found["ece"] = np.average(np.abs(accuracy - confidence), weights=counts)
-        if self._dense and self._output.task == "classification":
-            hits = self._confusion[:, 1, 1]
-            union = hits + self._confusion[:, 0, 1] + self._confusion[:, 1, 0]
-            found["mean_iou"] = np.mean(hits[union > 0] / union[union > 0])
+        if self._output.task == "classification":
+            hits, labelled = self._confusion[:, 1, 1], self._confusion[:, 1].sum(axis=1)
+            predicted = self._confusion[:, :, 1].sum(axis=1)
+            union = labelled + predicted - hits
+            found["classes"] = {
+                self._name(k): {
+                    "labelled": labelled[k],
+                    "predicted": predicted[k],
+                    "right": hits[k],
+                }
+                for k in np.flatnonzero(union).tolist()
+            }
+            if self._dense:
+                found["mean_iou"] = np.mean(hits[union > 0] / union[union > 0])
         return found | {
             "reliability": {"confidence": confidence, "accuracy": accuracy, "count": counts},
             "error_auroc": {name: auroc(wrong, doubt) for name, doubt in kept.items()},

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..errors import InputError
-from ..runtime.manifest import Manifest, Output
+from ..runtime.manifest import ImagePreprocessing, Manifest, Output
+from . import masks
 from .batches import Source
 from .cells import decoded, innermost, is_text, numbers
+from .class_folders import folder_classes
 from .data import folded
 from .formats import LABEL
-from .matching import find, listed, resolve
+from .matching import find, in_order_of, listed, resolve
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,10 @@ class Target:
     classes: tuple[str, ...]
     ignore: str | None
     decimal: str
-    notes: tuple[str, ...] = ()
+    # For labels that are the paths of masks: where those start, and how the images are cut.
+    folder: Path
+    images: ImagePreprocessing | None
+    notes: tuple[str, ...]
 
 
 def choose_head(manifest: Manifest, name: str | None) -> Output:
@@ -41,42 +48,31 @@ def choose_head(manifest: Manifest, name: str | None) -> Output:
     return heads[name]
 
 
-def class_count(output: Output) -> int | None:
-    """How many classes a position may have. Each label of a multilabel output is a position."""
-    if output.activation != "softmax":
-        return 2
-    size = output.shape[output.class_axis or 0]
-    return size if isinstance(size, int) else None
-
-
-def find_target(source: Source, output: Output, asked: Sequence[str], ignore: str | None) -> Target:
-    data, classes = source.data, output.class_names
+def find_target(
+    source: Source, manifest: Manifest, output: Output, asked: Sequence[str], ignore: str | None
+) -> Target:
+    data = source.data
+    # A multilabel output's labels and a regression's targets may each have a column.
+    named = () if output.task == "classification" else output.labels or ()
     if not asked and find(data, LABEL) is None:
-        if output.task != "multilabel" or not classes:
+        if not named:
             advice = "Put each image in a folder named after its class."
             raise InputError(
                 f"{data.path} has no {LABEL!r}. It has: {listed(data.names)}. "
                 + (advice if data.path.is_dir() else "Name the labels with --label NAME.")
                 + "".join(f"\n{note}" for note in data.notes)
             )
-        asked = classes
-    columns = resolve(data, asked or [LABEL])
+        asked = named
+    columns = in_order_of(named, resolve(data, asked or [LABEL]))
     if fed := [name for group in source.plan.match.columns for name in group if name in columns]:
         raise InputError(f"{fed[0]!r} cannot be both an input of the model and its label.")
-    if output.task != "classification":
-        classes = ()
-
-    notes = []
+    classes = output.class_names if output.task == "classification" else ()
+    notes: tuple[str, ...] = ()
     if data.path.is_dir() and output.task == "classification":
-        table, _ = next(data.read(data.rows))
-        folders = sorted(table[columns[0]].drop_null().unique().to_pylist())
-        named = set(map(folded, folders)) & set(map(folded, classes))
-        if not named and all(map(str.isdigit, folders)):
-            notes.append("The folders' names are taken as class indices.")
-        elif not named and len(folders) == class_count(output):
-            classes = tuple(folders)
-            notes.append(f"The classes are taken to be the folders, sorted: {listed(folders, 5)}.")
-    return Target(output, columns, classes, ignore, data.decimal, tuple(notes))
+        classes, notes = folder_classes(data, output)
+    record = manifest.preprocessing
+    images = record if record and record.kind == "image" else None
+    return Target(output, columns, classes, ignore, data.decimal, data.path.parent, images, notes)
 
 
 def read_truth(table: pa.Table, target: Target) -> np.ndarray:
@@ -93,8 +89,14 @@ def _column(table: pa.Table, name: str, target: Target) -> np.ndarray:
     except InputError as error:
         raise InputError(f"{name!r} {error}.") from None
     words = is_text(cells.type) and not pc.starts_with(cells.cast(pa.string()), "[").true_count
+    border: Any = False
     if target.output.activation and words:
-        values = np.array([cell or "" for cell in cells.to_pylist()]).reshape(shape)
+        texts = [cell or "" for cell in cells.to_pylist()]
+        values = np.array(texts).reshape(shape)
+        if len(target.output.shape) > 2 and all(t.lower().endswith(masks.SUFFIXES) for t in texts):
+            values = masks.read_masks([target.folder / text for text in texts], target.images)
+            border = np.isnan(values)
+            values[border] = np.nanmin(values)
     else:
         values = numbers(table, name, target.decimal, finite=False).astype(np.float64)
     if target.output.activation is None:
@@ -106,7 +108,7 @@ def _column(table: pa.Table, name: str, target: Target) -> np.ndarray:
     known = {folded(label): k for k, label in enumerate(target.classes)}
     known |= {label: k for k, label in enumerate(target.classes)}
     indices = [_class_index(value, known, target) for value in distinct.tolist()]
-    return np.array(indices)[places].reshape(values.shape)
+    return np.where(border, np.nan, np.array(indices)[places].reshape(values.shape))
 
 
 def _is_ignored(values: np.ndarray, ignore: str | None) -> np.ndarray:
@@ -125,7 +127,7 @@ def _class_index(value: str | float, known: dict[str, int], target: Target) -> f
     for spelling in spellings:
         if spelling in known:
             return known[spelling]
-    count = class_count(target.output)
+    count = target.output.class_count
     # Where the classes are named by numbers, a number that names none is not an index.
     numbered = target.classes and all(_number(label) is not None for label in target.classes)
     if number is not None and not numbered and number.is_integer():  # noqa: SIM102
@@ -134,11 +136,10 @@ def _class_index(value: str | float, known: dict[str, int], target: Target) -> f
     choices = f"the indices 0 to {count - 1}" if count else "indices from 0"
     if target.classes:
         choices = listed(target.classes, 10) + ("" if numbered else f", or {choices}")
-    elif number is None:
-        choices += "; export the model with --labels to name them"
     raise InputError(
-        f"The label {text[:60]!r} is not one of the classes: {choices}. If it marks a position "
-        "without a label, pass it as --ignore."
+        f"The label {text[:60]!r} is not one of the classes: {choices}. If it stands for one, as "
+        "255 may in a mask of two, export the model with --labels that spell its classes as the "
+        "data does. If it marks a position without a label, pass it as --ignore."
     )
 
 

@@ -35,15 +35,8 @@ class ImagePreprocessor:
 
     def _prepare(self, image: Image.Image, name: str) -> np.ndarray:
         record = self.record
-        height, width = _resized(image.height, image.width, record)
-        if not 0 < height * width <= MAX_RESIZED_PIXELS:
-            raise InputError(
-                f"{name} is too narrow: its {image.width}x{image.height} pixels would be resized "
-                f"to {width}x{height}, and the limit is {MAX_RESIZED_PIXELS:,} pixels. Crop it."
-            )
-        image = image.resize((width, height), Image.Resampling[record.interpolation.upper()])
-        if record.crop:
-            image = _crop(image, record.crop, record)
+        border = tuple(round(255 * mean) for mean in record.mean) if record.fit == "contain" else 0
+        image = placed(image, record, name, record.interpolation, border)
         pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels *= np.float32(record.scale)
         pixels -= np.array(record.mean, np.float32)[:, None, None]
@@ -68,6 +61,28 @@ class ImagePreprocessor:
             pixels[index, :, :height, :width] = row
             mask[index, :height, :width] = 1
         return {record.input: pixels, record.mask: mask}
+
+
+def placed(
+    image: Image.Image, record: ImagePreprocessing, name: str, interpolation: str, border: Any
+) -> Image.Image:
+    """Resized and cropped. `border` fills what the image leaves of the crop."""
+    height, width = _resized(image.height, image.width, record)
+    if not 0 < height * width <= MAX_RESIZED_PIXELS:
+        raise InputError(
+            f"{name} is too narrow: its {image.width}x{image.height} pixels would be resized "
+            f"to {width}x{height}, and the limit is {MAX_RESIZED_PIXELS:,} pixels. Crop it."
+        )
+    image = image.resize((width, height), Image.Resampling[interpolation.upper()])
+    if record.crop is None:
+        return image
+
+    def offset(spare: int) -> int:
+        return round(spare / 2) if spare > 0 and record.crop_rounding == "even" else int(spare / 2)
+
+    canvas = Image.new(image.mode, record.crop[::-1], border)
+    canvas.paste(image, (-offset(width - canvas.width), -offset(height - canvas.height)))
+    return canvas
 
 
 def _decode(item: object, name: str, record: ImagePreprocessing) -> Image.Image:
@@ -144,16 +159,3 @@ def _resized(height: int, width: int, record: ImagePreprocessing) -> tuple[int, 
     if round(wanted) != short:
         short, long = round(wanted), int(wanted * long / short)
     return (short, long) if height <= width else (long, short)
-
-
-def _crop(image: Image.Image, size: tuple[int, int], record: ImagePreprocessing) -> Image.Image:
-    """The middle of the image, with a border where the image is too small."""
-
-    def offset(spare: int) -> int:
-        return round(spare / 2) if spare > 0 and record.crop_rounding == "even" else int(spare / 2)
-
-    height, width = size
-    fill = tuple(round(255 * mean) for mean in record.mean) if record.fit == "contain" else 0
-    canvas = Image.new(image.mode, (width, height), fill)
-    canvas.paste(image, (-offset(image.width - width), -offset(image.height - height)))
-    return canvas

@@ -1,5 +1,6 @@
 """The schema of `manifest.json`: all that a reader knows about a bundle besides its graphs."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -9,6 +10,8 @@ BATCH = "batch"
 
 Task = Literal["classification", "multilabel", "regression"]
 Precision = Literal["fp32", "fp16", "int8"]
+# The columns of the only input, or of several by their names.
+Columns = tuple[str, ...] | dict[str, tuple[str, ...]]
 
 
 def _since_format_2(default: object) -> Any:
@@ -41,6 +44,19 @@ class Tensor(Record):
     def row_shape(self) -> tuple[int | str, ...]:
         return tuple(axis for axis in self.shape if axis != BATCH)
 
+    @property
+    def row_values(self) -> int | None:
+        """How many values a row has, if it has rows and that is fixed."""
+        sizes = [axis for axis in self.shape if isinstance(axis, int)]
+        return (
+            math.prod(sizes) if BATCH in self.shape and len(sizes) + 1 == len(self.shape) else None
+        )
+
+    def column(self, index: int, name: str) -> "Tensor":
+        """One value of each row, as an input of its own."""
+        ranges = self.ranges and (self.ranges[index % len(self.ranges)],)
+        return self.model_copy(update={"name": name, "shape": (BATCH,), "ranges": ranges})
+
     def __str__(self) -> str:
         return f"{self.name}:{self.dtype}[{','.join(map(str, self.shape))}]"
 
@@ -57,6 +73,14 @@ class Output(Tensor):
     def is_binary(self) -> bool:
         """Whether a single logit stands for two classes."""
         return self.task == "classification" and self.activation == "sigmoid"
+
+    @property
+    def class_count(self) -> int | None:
+        """How many classes a position may have. Each label of a multilabel output is a position."""
+        if self.activation != "softmax":
+            return 2
+        size = self.shape[self.class_axis or 0]
+        return size if isinstance(size, int) else None
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -188,9 +212,22 @@ class Manifest(Record):
     no_sampler_reason: str | None = None
     stripped: tuple[str, ...] = ()
     checks: tuple[Check, ...] = ()
-    columns: tuple[str, ...] | None = None
+    columns: Columns | None = None
     preprocessing: Preprocessing | None = None
     calibration: Calibration | None = None
+
+    @property
+    def columns_by_input(self) -> dict[str, tuple[str, ...]]:
+        if isinstance(self.columns, tuple):
+            return {self.inputs[0].name: self.columns}
+        return self.columns or {}
+
+    @property
+    def takes_one_table(self) -> bool:
+        """Whether every input has columns, and no two share a name."""
+        groups = self.columns_by_input.values()
+        distinct = len(set().union(*groups)) == sum(map(len, groups))
+        return distinct and len(groups) == len(self.inputs)
 
     @property
     def has_probabilities(self) -> bool:

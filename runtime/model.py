@@ -113,7 +113,13 @@ class Model:
 
     def prepare(self, inputs: Any, *, truncate: bool = False) -> Arrays:
         """Preprocess and validate. `run` and `sample` take the result."""
-        if self.preprocessor and is_raw(inputs):
+        if is_raw(inputs):
+            if self.preprocessor is None:
+                raise InputError(
+                    "The input holds text or a file, and this bundle takes only numbers: "
+                    f"{', '.join(map(str, self.manifest.inputs))}. Send those (a table as JSON "
+                    "records), or export it with --transform for images or --tokenizer for text."
+                )
             inputs = self.preprocessor(inputs, truncate=truncate)
         return prepare(inputs, self.manifest)
 

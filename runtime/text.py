@@ -70,7 +70,7 @@ class TextPreprocessor:
         if limit and len(encoding) > limit:
             raise InputError(
                 f"{name} has {len(encoding):,} tokens, and the model takes {limit:,}. Shorten it, "
-                "or set `truncate` to have it cut."
+                "or have it cut with `truncate` (on the command line, --truncate)."
             )
         if not len(encoding):
             raise InputError(f"{name} has no tokens. Send some text.")

@@ -68,6 +68,10 @@ def _parse(text: bytes) -> Any:
         return json.loads(text)
     except RecursionError:
         raise InputError(f"The JSON is nested too deeply: the limit is {MAX_NESTING}.") from None
+    except UnicodeDecodeError:
+        raise InputError(
+            "The body is not valid JSON. If it is an image, set Content-Type, as in image/png."
+        ) from None
     except ValueError as error:
         raise InputError(f"The body is not valid JSON: {error}.") from None
 

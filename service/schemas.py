@@ -86,8 +86,8 @@ def request(served: Served, known: Schema) -> Schema:
     forms = [_object({spec.name: _array(spec) for spec in specs})]
     if len(specs) == 1:
         forms.append(_array(specs[0]))
-    if columns := served.manifest.columns:
-        table = {**OBJECT, "required": list(columns)}
+    if served.manifest.takes_one_table:
+        table = {**OBJECT, "required": list(sum(served.manifest.columns_by_input.values(), ()))}
         forms += table, _list(table, minItems=1)
     if preprocessor := served.model.preprocessor:
         item = {**_TEXT, "format": "byte"} if preprocessor.kind == "image" else _TEXT

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError
-from ..runtime.inputs import as_array, convert
+from ..runtime.arrays import as_array, convert
 from ..runtime.manifest import Tensor
 from .errors import require_known
 

@@ -1,12 +1,15 @@
 """Turn the SOURCE of `dropserve export` into a model and all that is known about it."""
 
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from ...errors import ExportError
+from . import python_code
 from .interface import with_interface
 from .request import Request, Source, parse_arguments
+from .vision import other_notes, with_input_of
 
 __all__ = ["Request", "Source", "load_source", "parse_arguments"]
 
@@ -28,16 +31,20 @@ def load_source(request: Request) -> Source:
     elif request.source.lower().endswith(".onnx"):
         source = _onnx_file(request)
     elif colon:
-        from .python_code import load
-
-        source = load(request)
+        source = python_code.load(request)
     else:
         raise ExportError(_unknown(request.source))
     if request.tokenizer and scheme != "hf":
         from .tokenizers import with_tokenizer
 
         source = with_tokenizer(source, request.tokenizer, chosen=True)
-    return with_interface(source, request)
+    if request.transform is None:
+        return with_interface(source, request)
+    transform = python_code.find(request.transform)[2]
+    if not (request.inputs or request.example):
+        source = with_input_of(source, transform)
+    source = with_interface(source, request)
+    return replace(source, transform=transform, notes=other_notes(source))
 
 
 def _onnx_file(request: Request) -> Source:

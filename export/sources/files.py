@@ -16,6 +16,7 @@ import torch
 from ...errors import ExportError
 from .request import explained
 
+_DATA_FILES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".parquet", ".jpg", ".jpeg", ".png")
 # Plain data that training scripts leave beside their weights: options, paths and NumPy metrics.
 _NUMPY_BUILDERS = [np.float64().__reduce__()[0], np.empty(0).__reduce__()[0]]
 _HARMLESS: list[Any] = [
@@ -43,6 +44,11 @@ def read_tensors(path: Path, *, trust_pickle: bool) -> Any:
         cause = "is a folder: name a file in it" if path.is_dir() else "does not exist"
         raise ExportError(f"{path} {cause}.")
     suffix = path.suffix.lower()
+    if suffix in _DATA_FILES:
+        raise ExportError(
+            f"{path} is not a file of tensors. Save the model's inputs with numpy.save, or give "
+            "their shapes with --input. Tensors are read from .npy, .npz, .pt and .safetensors."
+        )
     with explained(f"{path} cannot be read", "Check that it is whole, and of its suffix's format."):
         if suffix == ".safetensors":
             return safetensors.torch.load_file(path)

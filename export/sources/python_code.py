@@ -23,11 +23,18 @@ from .weights import read_checkpoint
 _BUILD_FIX = "Pass the constructor's arguments with --arg KEY=VALUE."
 
 
-def load(request: Request) -> Source:
-    location, _, name = request.source.rpartition(":")
+def find(reference: str) -> tuple[ModuleType, str, Callable[..., Any]]:
+    """The module that `LOCATION:NAME` imports, that name, and what it names."""
+    location, colon, name = reference.rpartition(":")
+    if not colon:
+        raise ExportError(f"{reference} names nothing in Python. Write it as file.py:NAME.")
     with seeded(0), explained(f"{location} could not be imported"):
         module = _import(location)
-    target = _find(module, name, location)
+    return module, name, _find(module, name, location)
+
+
+def load(request: Request) -> Source:
+    module, name, target = find(request.source)
     # After the import, so that a trusted pickle finds the classes that it names.
     checkpoint = read_checkpoint(request)
     saved = checkpoint.settings if checkpoint else {}
@@ -128,7 +135,9 @@ def _find(module: ModuleType, name: str, location: str) -> Callable[..., Any]:
         if callable(value) and getattr(value, "__module__", None) == module.__name__
     ]
     offer = f" It defines: {listed(own)}." if own else ""
-    raise ExportError(f"{location} has no class, function or model named {name!r}.{offer}")
+    raise ExportError(
+        f"{location} has no class, function, model or transform named {name!r}.{offer}"
+    )
 
 
 def _offered(target: Callable[..., Any], saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,6 +29,7 @@ class Request:
     class_axis: int | None = None
     labels: Path | None = None
     tokenizer: str | None = None
+    transform: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,17 @@ class Source:
     class_axis: int | None = None
     labels: tuple[str, ...] | None = None
     preprocessing: Preprocessing | None = None
+    # The user's own, which takes the place of `preprocessing`.
+    transform: Any = None
     files: Mapping[str, bytes] = field(default_factory=dict)
     rate_hint: str | None = None
     notes: tuple[str, ...] = ()
 
     def options(self) -> dict[str, Any]:
         """The keyword arguments of `export_model` that this source fills."""
-        return {k: v for k, v in vars(self).items() if k not in ("model", "example", "notes")}
+        others = "model", "example", "notes", "transform"
+        options = {key: value for key, value in vars(self).items() if key not in others}
+        return options | {"preprocessing": self.transform or self.preprocessing}
 
 
 def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:

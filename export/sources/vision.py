@@ -1,21 +1,16 @@
 """What the image sources share: an image input, and preprocessing proven equal to theirs."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import nn
 
-from ...runtime.images import ImagePreprocessor
 from ...runtime.manifest import BATCH, ImagePreprocessing, Tensor
-from .request import Source
+from ..transforms import Transform, reproduces, summary
+from .request import Source, explained
 
-# Wide, tall, small and narrow, with odd margins: where resizing and cropping rules part ways.
-_PROBE_SIZES = ((301, 214), (215, 334), (37, 41), (403, 101))
 # Where the model takes any size: large enough for five halvings, and quick to verify.
 _EXAMPLE_SIZE = (160, 192)
 
@@ -26,8 +21,11 @@ def first_parameter(model: nn.Module) -> str:
 
 def without_preprocessing(source: Source, cause: str) -> Source:
     note = f"Preprocessing: none is stored, since {cause}. Callers send prepared arrays."
-    kept = (one for one in source.notes if not one.startswith("Preprocessing:"))
-    return replace(source, preprocessing=None, files={}, notes=(*kept, note))
+    return replace(source, preprocessing=None, files={}, notes=(*other_notes(source), note))
+
+
+def other_notes(source: Source) -> tuple[str, ...]:
+    return tuple(one for one in source.notes if not one.startswith("Preprocessing:"))
 
 
 def with_image_input(
@@ -47,24 +45,22 @@ def with_image_input(
 
 
 def with_image_preprocessing(
-    source: Source, record: ImagePreprocessing, reference: Callable[[Image.Image], Any], origin: str
+    source: Source, record: ImagePreprocessing, reference: Transform, origin: str
 ) -> Source:
     """Store `record` if it prepares images exactly as `reference`, the library's own code, does."""
-    generator = np.random.default_rng(0)
-    mode = "RGBA" if record.alpha == "white" else {1: "L", 3: "RGB"}.get(len(record.mean))
     channels = source.inputs[0].shape[1]
-    if mode is None or len(record.mean) != channels:
+    if channels not in (1, 3) or len(record.mean) != channels:
         return without_preprocessing(source, f"{origin} is not made for {channels}-channel images")
-    for width, height in _PROBE_SIZES:
-        image = Image.frombytes(mode, (width, height), generator.bytes(width * height * len(mode)))
-        ours = ImagePreprocessor(record)(image)[record.input][0]
-        theirs = np.asarray(reference(image))
-        if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-5, atol=1e-5):
-            return without_preprocessing(source, f"{origin} cannot be reproduced exactly")
-    crop = ", crop to {}x{}".format(*record.crop) if record.crop else ""
-    size = record.size[0] if record.fit == "shorter" else "{}x{}".format(*record.size)
-    note = (
-        f"Preprocessing: {origin}: {record.interpolation} resize ({record.fit}, {size}){crop}, "
-        f"mean {list(record.mean)}, std {list(record.std)}."
-    )
-    return replace(source, preprocessing=record, notes=(*source.notes, note))
+    if not reproduces(record, reference):
+        return without_preprocessing(source, f"{origin} cannot be reproduced exactly")
+    return replace(source, preprocessing=record, notes=(*source.notes, summary(record, origin)))
+
+
+def with_input_of(source: Source, transform: Transform) -> Source:
+    """Declare the input that the user's transform makes. An ONNX file has its own."""
+    if not isinstance(source.model, nn.Module):
+        return source
+    with explained("The transform does not run on an image"):
+        wide, tall = (transform(Image.new("RGB", size)).shape for size in ((96, 64), (64, 96)))
+    name = source.inputs[0].name if source.inputs else first_parameter(source.model)
+    return with_image_input(source, name, wide[0], tuple(wide[1:]) if wide == tall else None)

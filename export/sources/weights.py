@@ -219,6 +219,8 @@ def _load_strictly(
     if not lines:
         return
     fix = "Build the model as it was trained: name the same SOURCE, and its settings with --arg."
+    if misshapen and len(lines) == 1:
+        fix += " A head of another size often needs --arg num_classes=N."
     if strays and len(lines) == 1 and not result.unexpected_keys:
         fix = f"If the model is meant to be only that part, pass --weights-key {chosen.name}."
     entry = f" (entry {chosen.name})" if chosen.name else ""

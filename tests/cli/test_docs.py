@@ -51,6 +51,8 @@ def prepared(tmp_path_factory):
         shutil.copy("held_out.csv", "other.csv")
         saved = {"state_dict": torch.load("net.pt"), "hyper_parameters": {"rate": 0.2}}
         torch.save(saved, "last.ckpt")
+        layers = torch.nn.Conv2d(3, 8, 32), *[torch.nn.Identity()] * 2, torch.nn.Linear(8, 2)
+        torch.save(torch.nn.Sequential(*layers).state_dict(), "vision.pt")
         np.save("rows.npy", np.random.default_rng(0).normal(size=(200, 30)))
         Path("photos").mkdir()
         for name in ("cat.jpg", "dog.png", "photos/a.jpg"):
@@ -65,7 +67,8 @@ def at_hand(prepared, tmp_path, monkeypatch):
     monkeypatch.setenv("BENTOML_HOME", str(tmp_path / "bentoml"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    sys.modules.pop("net", None)
+    for module in ("net", "vision"):
+        sys.modules.pop(module, None)
 
 
 def has_examples(name):

@@ -184,6 +184,10 @@ def test_evaluate_reports_the_coverage_that_callers_get(calibrated, tmp_path, he
     size = estimate.upper - estimate.lower if head == "size" else estimate.prediction_set.sum(1)
     assert report["sampled"]["conformal_coverage"]["0.9"] == pytest.approx(found, abs=1e-3)
     assert report["sampled"]["conformal_size"]["0.9"] == pytest.approx(size.mean(), rel=1e-3)
+    for k, target in enumerate(report["sampled"]["targets"].values() if head == "size" else ()):
+        inside = covered(estimate, unseen()[head][:900], head)[:, k].mean()
+        assert target["conformal_coverage"]["0.9"] == pytest.approx(inside, abs=2e-3)
+        assert target["conformal_size"]["0.9"] == pytest.approx(size[:, k].mean(), rel=1e-3)
 
 
 def test_a_segmentations_sets_cover_pixels_at_the_rate_asked(tmp_path):

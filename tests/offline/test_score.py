@@ -10,6 +10,7 @@ import time
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -139,6 +140,21 @@ def test_an_npz_has_an_array_for_each_output_and_field(tmp_path):
 )
 def test_a_csv_as_people_save_it_gives_the_clean_files_result(tmp_path, content):
     assert_predicted(scored(tmp_path, "in.csv", content))
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.parquet"])
+def test_a_point_that_may_mark_thousands_is_refused_until_the_file_tells(tmp_path, out):
+    table = "age;height;weight;pulse\n41;170;1.672;{}\n"
+    for pulse, cause in ("60", "may mark thousands"), ("60,5", "decimal mark is a comma"):
+        with pytest.raises(InputError, match=f"'weight' holds '1.672'.*{cause}"):
+            scored(tmp_path, "in.csv", table.format(pulse), out=out)
+    assert_predicted(scored(tmp_path, "in.csv", table.format("0.500")), [[41, 170, 1.672, 0.5]])
+
+
+def test_ids_that_pandas_saves_as_a_range_are_kept(tmp_path):
+    frame = pd.DataFrame(X, pd.RangeIndex(101, 201, 2, name="customer"), COLUMNS)
+    rows = scored(tmp_path, "in.parquet", frame.to_parquet(), out="out.parquet", batch_size=7)
+    assert [row["customer"] for row in rows] == list(frame.index)
 
 
 def test_a_table_that_cannot_be_matched_is_refused(tmp_path):

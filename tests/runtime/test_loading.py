@@ -17,8 +17,8 @@ import dropserve
 from dropserve import BundleError, DeviceError, InputError, StochasticModelError
 from dropserve.export import export_model
 from dropserve.runtime import device, session
+from dropserve.runtime.arrays import convert
 from dropserve.runtime.bundle import read_manifest, write_manifest
-from dropserve.runtime.inputs import convert
 from dropserve.runtime.manifest import Tensor
 from dropserve.runtime.onnx_file import Graph
 
