@@ -63,10 +63,10 @@ def _measure(
     output, fit = target.output, fit_of(manifest, target.output)
     model = open_bundle(bundle, settings.device, settings.threads, path)
     ensemble = settings.ensemble(manifest) if manifest.sampler else None
-    tallies = {"plain": Tally(output, None)}
+    tallies = {"plain": Tally(output, None, target.names)}
     if ensemble:
         model.monte_carlo().check(ensemble)
-        tallies["sampled"] = Tally(output, fit)
+        tallies["sampled"] = Tally(output, fit, target.names)
 
     def compute(arrays: Arrays, truth: np.ndarray) -> tuple[Answers, np.ndarray]:
         answers = _answers(model, arrays, output, ensemble)

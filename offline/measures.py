@@ -1,6 +1,7 @@
 """Measure one kind of answer, plain or sampled, against the truth."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,9 @@ class Reservoir:
 class Tally:
     """Takes a group of rows at a time, in memory that does not follow their number."""
 
-    def __init__(self, output: Output, fit: Fit | None) -> None:
-        self._output = output
+    def __init__(self, output: Output, fit: Fit | None, names: Sequence[str]) -> None:
+        """`names` are those of the classes or the targets, where they are known."""
+        self._output, self._names = output, names if len(set(names)) == len(names) else ()
         levels = {c: threshold_for(fit, c) for c in COVERAGES} if fit else {}
         self._thresholds = {c: value for c, value in levels.items() if value is not None}
         self.positions = 0
@@ -102,8 +104,7 @@ class Tally:
         return found
 
     def _name(self, index: int) -> str:
-        names = self._output.class_names
-        return names[index] if len(set(names)) == len(names) > index else str(index)
+        return self._names[index] if index < len(self._names) else str(index)
 
     def _target(self, kept: dict[str, np.ndarray]) -> Measures:
         """Targets may differ in their units, and measures of them all are then the largest's."""

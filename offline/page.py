@@ -33,7 +33,9 @@ def render(report: Mapping[str, Any], maps: Sequence[Map]) -> str:
 
 
 def number(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:#.4g}".rstrip(".")
+    if value is None:
+        return "n/a"
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:#.4g}".rstrip(".")
 
 
 def score_name(name: str) -> str:

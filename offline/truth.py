@@ -33,6 +33,13 @@ class Target:
     images: ImagePreprocessing | None
     notes: tuple[str, ...]
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the classes; or of a regression's targets, which the data may name too."""
+        if self.output.activation:
+            return self.classes
+        return self.output.labels or (self.columns if len(self.columns) > 1 else ())
+
 
 def choose_head(manifest: Manifest, name: str | None) -> Output:
     heads = {output.name: output for output in manifest.outputs if output.task}
