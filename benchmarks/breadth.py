@@ -20,6 +20,7 @@ from torch import nn
 
 import dropserve
 from dropserve.export import export_model
+from dropserve.offline.calibrate import calibrate
 from dropserve.offline.evaluate import evaluate
 from dropserve.offline.score import score
 from dropserve.service.local import COMMAND, local_server
@@ -101,7 +102,7 @@ def files(folder: Path) -> None:
         )
         show(
             f"calibrate, {rows:,} rows",
-            "",
+            timed(partial(calibrate, bundle, data, folder / "new")),
             command("calibrate", bundle, data, "-o", folder / "new"),
         )
 

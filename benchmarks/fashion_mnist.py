@@ -1,6 +1,6 @@
 """One ResNet on Fashion-MNIST, with and without stochastic depth: trained, exported, evaluated.
 
-    python benchmarks/fashion_mnist.py FOLDER [--epochs 3] [--blocks 3]
+    python benchmarks/fashion_mnist.py FOLDER [--epochs 20] [--blocks 3]
 
 The data is Debian's package dataset-fashion-mnist (Xiao, Rasul and Vollgraf 2017, MIT licence).
 What FOLDER already holds is not made again.
@@ -21,6 +21,7 @@ from dropserve.models import ResNet, train
 from dropserve.offline.calibrate import calibrate
 from dropserve.offline.charts import risk_coverage, svg
 from dropserve.offline.evaluate import evaluate
+from dropserve.runtime.bundle import read_manifest
 
 SURVIVAL = {"constant": 1.0, "stochastic": 0.5}
 CLASSES = "T-shirt,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"
@@ -75,7 +76,8 @@ def evaluated(name: str, network: ResNet, folder: Path) -> dict[str, dict]:
     for path, report in reports.items():
         if not report.exists():
             evaluate(path, folder / "test.npz", report, unfamiliar=folder / "digits.npy")
-    return {
+    fit = read_manifest(fitted).calibration.outputs["output"]
+    return {"fit": {"samples": fit.temperature, "mean": fit.mean_temperature}} | {
         kind: json.loads((report / "report.json").read_text())
         for kind, report in zip(("exported", "calibrated"), reports.values(), strict=True)
     }
@@ -100,6 +102,7 @@ def print_table(seconds: dict[str, float], reports: dict[str, dict[str, dict]]) 
         sampled, fitted = report["exported"]["sampled"], report["calibrated"]["sampled"]
         print(f"\n{name}: errors found", sampled["error_auroc"])
         print(f"{name}: digits found", sampled["unfamiliar_auroc"])
+        print(f"{name}: temperatures", report["fit"])
         print(f"{name}: coverage", fitted["conformal_coverage"], "size", fitted["conformal_size"])
 
 
@@ -119,7 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the weights, bundles and reports")
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--blocks", type=int, default=3, help="in each of three stages")
     parser.add_argument("--train", choices=SURVIVAL, help="train this network, and stop")
     args = parser.parse_args()

@@ -19,8 +19,7 @@ def name_columns(
     for spec in inputs:
         frame = framed.get(spec.name)
         implied = [fitted, column_labels(frame) if hasattr(frame, "columns") else ()]
-        # A scaler of a sequence names the values of one step, and not those of a row.
-        known = [names for names in implied if len(names) == spec.row_values]
+        known = [names for names in implied if _fits(names, spec)]
         known = [stated[spec.name], *known] if spec.name in stated else known
         if known:
             columns[spec.name] = _agreed([tuple(map(str, names)) for names in known], spec)
@@ -29,18 +28,28 @@ def name_columns(
 
 def _by_input(given: Given | None, inputs: Sequence[Tensor]) -> Mapping[str, Sequence[str]]:
     takes = ", ".join(map(str, inputs))
-    if given is None or isinstance(given, Mapping):
-        if unknown := set(given or ()) - {spec.name for spec in inputs}:
+    if given is None or not len(given):
+        return {}
+    if isinstance(given, Mapping):
+        if unknown := set(given) - {spec.name for spec in inputs}:
             raise ExportError(
                 f"columns names the input {min(unknown)}, and the model takes {takes}."
             )
-        return given or {}
+        return given
+    if len(inputs) == 1 and _fits(given, inputs[0]):
+        return {inputs[0].name: given}
     if not (dealt := split_columns(list(given), inputs)):
         raise ExportError(
             f"columns names {len(given)} columns, but the model takes {takes}. Name one for each "
             "value of a row, input after input."
         )
     return dealt
+
+
+def _fits(names: Sequence[str], spec: Tensor) -> bool:
+    """Whether they name each value of a row, or each of one step of a sequence."""
+    steps = spec.batch_axis is not None and len(spec.shape) == 3 and spec.shape[-1] == len(names)
+    return steps or len(names) == spec.row_values
 
 
 def _agreed(known: list[tuple[str, ...]], spec: Tensor) -> tuple[str, ...]:
@@ -52,6 +61,6 @@ def _agreed(known: list[tuple[str, ...]], spec: Tensor) -> tuple[str, ...]:
             "columns, the scaler and the example must name the same columns in the same order, "
             f"but one has {', '.join(names)} and another {', '.join(other)}."
         )
-    if spec.row_values != len(names):
+    if not _fits(names, spec):
         raise ExportError(f"There are {len(names)} columns, but the model takes {spec}.")
     return names

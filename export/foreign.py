@@ -23,6 +23,7 @@ Shapes = Callable[[Arrays], list[list[int]]]
 
 class OnnxOrigin:
     reference = "the original file"
+    rate_hint = "An export in eval mode leaves dropout out, so give dropserve the torch model."
 
     def __init__(
         self,

@@ -41,9 +41,16 @@ class Lookups:
         }
 
     def see(
-        self, func: Any, args: tuple[Any, ...], result: Any, is_data: Callable[[Any], bool]
+        self,
+        func: Any,
+        args: tuple[Any, ...],
+        out: Any,
+        result: Any,
+        is_data: Callable[[Any], bool],
     ) -> None:
-        """`is_data` tells whether an argument depends on the inputs."""
+        """`out` is the call's, if any. `is_data` tells whether a value depends on the inputs."""
+        if self._origin(out) is not None:
+            del self._origins[storage_of(out)]
         name = func.overloadpacket.__name__
         lookup = name.strip("_")
         if lookup in _EMBEDDINGS + _ALONG_AN_AXIS and args[0].ndim and not is_data(args[0]):
@@ -57,7 +64,7 @@ class Lookups:
         shifts = name == "add" or (first and name in ("add_", "sub", "sub_"))
         shifts = shifts and fixed and len(followed) == 1 and not result.is_floating_point()
         if func._schema.is_mutable:
-            if first and not shifts:
+            if first and not shifts and out is None:
                 del self._origins[storage_of(source)]
         elif shifts or (name in _COPIES and first and fixed and result.dtype != torch.bool):
             input_name, places = self._origins[storage_of(source)][0], self._origin(source)

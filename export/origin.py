@@ -55,6 +55,8 @@ class Origin(Protocol):
     reference: str
     stripped: list[str]
     notes: list[str]
+    # What to do if nothing is drawn.
+    rate_hint: str
     # Every row that the user gave.
     example: Arrays
     # The same as it was given, in which a data frame still has its columns' names.

@@ -1,6 +1,6 @@
 """Describe the outputs: their shapes, and what the task makes of them."""
 
-from collections.abc import KeysView, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, get_args
@@ -27,30 +27,29 @@ Labels = Sequence[str] | Mapping[str, int] | Mapping[int, str]
 class Meaning:
     task: Task | Mapping[str, Task] | None = None
     class_axis: int | None = None
-    labels: Labels | None = None
+    labels: tuple[str, ...] | None = None
+    # The names of a target scaler's columns, which stand in for labels where they fit.
+    scaled: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         tasks = self.task.values() if isinstance(self.task, Mapping) else [self.task]
         if unknown := [task for task in tasks if task not in (None, *get_args(Task))]:
             raise ExportError(f"Unknown task {unknown[0]!r}. Use {', '.join(get_args(Task))}.")
-        self.names()
 
-    def names(self) -> tuple[str, ...] | None:
-        labels: Any = self.labels
-        if isinstance(labels, str | Set) and not isinstance(labels, KeysView):
-            raise ExportError(
-                "labels must be a list of names, in the order of the model's outputs."
-            )
-        if not isinstance(labels, Mapping):
-            return None if labels is None else tuple(map(str, labels))
-        to_names = {str(key): name for key, name in labels.items()}
-        from_names = {str(index): name for name, index in labels.items()}
-        # A dict such as ImageFolder's for numbered folders has numbers as its names too.
-        by_value = all(isinstance(index, Integral) for index in labels.values())
-        names = from_names if by_value else to_names
-        if names.keys() != set(map(str, range(len(labels)))):
-            raise ExportError(f"labels must have each index from 0 to {len(labels) - 1} once.")
-        return tuple(str(names[str(index)]) for index in range(len(labels)))
+
+def label_names(labels: Any) -> tuple[str, ...] | None:
+    """The names of `Labels`, by index."""
+    if isinstance(labels, str | set | frozenset):
+        raise ExportError("labels must be a list of names, in the order of the model's outputs.")
+    if not isinstance(labels, Mapping):
+        return None if labels is None else tuple(map(str, labels))
+    indices = [*map(str, range(len(labels)))]
+    # By value first, since ImageFolder's dict for numbered folders has numbers as its names too.
+    by_value = {str(index): name for name, index in labels.items() if isinstance(index, Integral)}
+    for names in by_value, {str(index): name for index, name in labels.items()}:
+        if names.keys() == set(indices):
+            return tuple(str(names[index]) for index in indices)
+    raise ExportError(f"labels must have each index from 0 to {len(labels) - 1} once.")
 
 
 def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning) -> list[Output]:
@@ -64,7 +63,7 @@ def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning)
             values = [trial.expected[name] for trial in trials]
             fields |= _probabilities(output, tasks[name], meaning, values, value)
         elif name in tasks and set(tasks.values()) == {"regression"}:
-            fields["labels"] = _targets(output, meaning.names())
+            fields["labels"] = _targets(output, meaning)
         outputs.append(output.model_copy(update=fields))
     return outputs
 
@@ -128,7 +127,7 @@ def _probabilities(
             )
     else:
         activated = within and (ends_in(value, "Sigmoid") or ends_in(value, "Softmax"))
-    labels = meaning.names()
+    labels = meaning.labels
     binary = task == "classification" and classes == 1
     if labels is not None and len(labels) != classes and not (binary and len(labels) == 2):
         raise ExportError(f"There are {len(labels)} labels, but {output} has {classes} classes.")
@@ -140,12 +139,13 @@ def _probabilities(
     }
 
 
-def _targets(output: Output, names: tuple[str, ...] | None) -> tuple[str, ...] | None:
-    if names is not None and (output.row_values != len(names) or len(output.shape) > 2):
-        raise ExportError(
-            f"There are {len(names)} labels, which do not name the values of {output}."
-        )
-    return names
+def _targets(output: Output, meaning: Meaning) -> tuple[str, ...] | None:
+    count = output.row_values if len(output.shape) <= 2 else None
+    if meaning.labels is None:
+        return meaning.scaled if len(meaning.scaled) == count != 1 else None
+    if len(meaning.labels) != count:
+        raise ExportError(f"There are {len(meaning.labels)} labels, which do not fit {output}.")
+    return meaning.labels
 
 
 def _class_axis(output: Output, task: Task, given: int | None) -> int | None:

@@ -23,7 +23,7 @@ from .graphs import serialise, tidy
 from .layout import measure
 from .network import Network
 from .origin import Origin, Plain, UnknownSiteError
-from .outputs import Labels, Meaning, describe_outputs
+from .outputs import Labels, Meaning, describe_outputs, label_names
 from .placing import place_sites
 from .precision import MAX_CHANGE, NEEDS_EXAMPLES, Target, lower
 from .private_copy import private_copy
@@ -67,7 +67,9 @@ def export_model(
     The model is left as it was. If anything is refused, nothing is written. docs/export.md
     describes the options.
     """
-    meaning, target = Meaning(task, class_axis, labels), Target(precision, max_change)
+    scaled = tuple(map(str, getattr(target_scaler, "feature_names_in_", ())))
+    meaning = Meaning(task, class_axis, label_names(labels), scaled)
+    target = Target(precision, max_change)
     if precision == "int8" and example is None:
         raise ExportError(NEEDS_EXAMPLES)
     strip = [strip] if isinstance(strip, str) else list(strip)
@@ -179,7 +181,7 @@ def _write_sampler(
             if origin.stripped
             else "no dropout or stochastic depth acts in training mode"
         )
-        hint = rate_hint or "Build the model with the rates that it was trained with."
+        hint = rate_hint or origin.rate_hint
         raise UncertaintyUnavailableError(
             f"Nothing can be sampled: {cause}." + ("" if origin.stripped else f" {hint}")
         )

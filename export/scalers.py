@@ -29,7 +29,12 @@ class Scaling:
 
     def unscale(self, outputs: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         (name, y), *others = outputs.items()
-        if others or (len(self.unit) > 1 and y.shape[-1] != len(self.unit)):
+        if others:
+            raise ExportError(
+                "target_scaler applies to every value that the model returns, so it cannot serve "
+                "several outputs. Undo the scaling inside forward."
+            )
+        if len(self.unit) > 1 and y.shape[-1] != len(self.unit):
             raise ExportError(
                 f"target_scaler has {len(self.unit)} columns, so the model must return one tensor "
                 "whose last axis has that size."

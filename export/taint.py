@@ -90,7 +90,7 @@ class Taint(TorchDispatchMode):
             self.escape(inputs)
         if name == "squeeze" and len(args) == 1 and not kwargs:
             self.squeezes.append(Places().next())
-        self._lookups.see(func, args, result, lambda value: self._read(_tensors([value])) > 0)
+        self._lookups.see(func, args, kwargs.get("out"), result, self._is_data)
         if name in _SHAPE_ONLY or name.startswith("new_"):
             return result
 
@@ -121,6 +121,9 @@ class Taint(TorchDispatchMode):
         elif arguments.get("training") and arguments.get("running_mean") is not None:
             self.unfrozen.append(Places().next())
         return written
+
+    def _is_data(self, value: Any) -> bool:
+        return self._read(_tensors([value])) > 0
 
     def _read(self, tensors: Iterable[torch.Tensor]) -> int:
         return _union(self._marks.get(storage_of(tensor), 0) for tensor in tensors)

@@ -31,6 +31,7 @@ from .trials import Trials
 
 class TorchOrigin:
     reference = "torch"
+    rate_hint = "Build the model with the rates that it was trained with."
 
     def __init__(
         self,

@@ -29,7 +29,7 @@ def read_transform(transform: Any, inputs: Sequence[Tensor]) -> ImagePreprocessi
     if len(inputs) > 1 or spec.batch_axis != 0 or len(spec.shape) != 4 or channels not in _MODES:
         raise ExportError(
             "A transform makes one input of shape [batch, 1 or 3, height, width], and the model "
-            f"takes {', '.join(map(str, inputs))}."
+            f"takes {', '.join(map(str, inputs))}. Export it without one, and send prepared arrays."
         )
     fields: dict[str, Any] = {"input": spec.name, "scale": 1.0, "mean": 0.0, "std": 1.0}
     for step in _steps(transform):
@@ -48,11 +48,13 @@ def read_transform(transform: Any, inputs: Sequence[Tensor]) -> ImagePreprocessi
         fields[name] = np.resize(np.array(fields[name], float), len(_MODES[channels])).tolist()
     record = ImagePreprocessing(**fields)
     require_fit(record, inputs)
-    if not reproduces(record, transform, sizes, _TENSOR_ROUNDING):
-        raise ExportError(
-            f"The transform cannot be reproduced without torch. Use {_KNOWN}, once each and in "
-            f"that order, so that it makes {spec}."
-        )
+    advice = f"Use {_KNOWN}, once each and in that order, so that it makes {spec}."
+    try:
+        same = reproduces(record, transform, sizes, _TENSOR_ROUNDING)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ExportError(f"The transform fails on an image: {error}\n{advice}") from error
+    if not same:
+        raise ExportError(f"The transform cannot be reproduced without torch. {advice}")
     return record
 
 

@@ -28,7 +28,10 @@ _NUMBERS = {
     pa.float64(): r"^(-?(0|[1-9]\d{0,14})(\.\d+)?([eE][+-]?\d\d?)?)?$",
 }
 # 1,234 may be a thousand, so it proves nothing.
-_DECIMAL = r"^\s*-?((0|\d{4,})?MARK\d+|\d+MARK(\d\d?|\d{4,}|\d+[eE][+-]?\d+))([eE][+-]?\d+)?\s*$"
+_DECIMAL = (
+    "^\\s*[-+\N{MINUS SIGN}]?"
+    r"((0\d*|\d{4,})?MARK\d+|\d+MARK(\d{0,2}|\d{4,}|\d+[eE][+-]?\d+))([eE][+-]?\d+)?\s*$"
+)
 _DECIMAL_COMMA = re.compile(_DECIMAL.replace("MARK", ","))
 _DECIMAL_POINT = _DECIMAL.replace("MARK", "[.]")
 

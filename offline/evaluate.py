@@ -1,6 +1,7 @@
 """Compare a bundle's plain and sampled answers on labelled data, and write the report."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from .batches import Source
 from .convergence import add_probe, error_against_samples, rows_needed
 from .labelled import Settings, each_group, random_rows
 from .maps import Map, least_certain
+from .matching import listed
 from .measures import Reservoir, Tally, auroc
 from .page import render
 from .staging import staged_file
@@ -106,9 +108,7 @@ def _measure(
         "notes": notes,
         "sampled": None,
     } | {side: tally.measures() for side, tally in tallies.items()}
-    occurring = [n for n, one in report["plain"].get("classes", {}).items() if one["labelled"]]
-    if len(occurring) == 1:
-        notes.append(f"Every label is the class {occurring[0]}, so the measures say little.")
+    notes += _class_notes((report["sampled"] or report["plain"]).get("classes", {}), output)
     if strange and (ensemble or output.activation):
         report["unfamiliar"] = {"data": strange.data.path.resolve().name, "rows": strange.data.rows}
         found = _unfamiliar(model, strange, output, ensemble, familiar, settings)
@@ -126,6 +126,14 @@ def _measure(
     curve = error_against_samples(model, probes, output, settings.progress)
     report["error_against_samples"] = {"rows": int(probed.sum()), **curve}
     return report, maps
+
+
+def _class_notes(classes: dict[str, dict[str, int]], output: Output) -> Iterator[str]:
+    occurring = [name for name, counts in classes.items() if counts["labelled"]]
+    if len(occurring) == 1 and output.task == "classification":
+        yield f"Every label is the class {occurring[0]}, so the measures say little."
+    if missed := [name for name in occurring if not classes[name]["predicted"]]:
+        yield f"In the labels, but never predicted: {listed(missed, 5)}."
 
 
 def _answers(model: Model, arrays: Arrays, output: Output, ensemble: Options | None) -> Answers:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..errors import InputError
 from ..runtime.images import MAX_PIXELS, placed
@@ -26,7 +26,8 @@ def _read(path: Path, record: ImagePreprocessing | None) -> np.ndarray:
         with Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            values = np.atleast_3d(np.asarray(image))[..., : 1 if image.mode == "LA" else 3]
+            values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image)))
+            values = values[..., : 1 if image.mode == "LA" else 3]
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"The mask {path} cannot be read: {cause}.") from None

@@ -33,7 +33,7 @@ def match_columns(
 ) -> Match:
     """`asked` is the user's choice of columns, if any; `taken` are those that hold labels."""
     if asked:
-        own = sum(manifest.columns_by_input.values(), ())
+        own = sum(manifest.table_columns.values(), ())
         return _chosen(manifest, in_order_of(own, resolve(data, asked)))
     candidates = _candidates(manifest)
     for match in candidates:
@@ -99,15 +99,15 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 def _candidates(manifest: Manifest) -> list[Match]:
     """The layouts that are understood without being told, the most usual first."""
     matches = []
-    if manifest.takes_one_table:
-        columns = manifest.columns_by_input
-        matches.append(Match("arrays", tuple(columns[spec.name] for spec in manifest.inputs)))
+    if columns := manifest.table_columns:
+        groups = [columns.get(spec.name, (spec.name,)) for spec in manifest.inputs]
+        matches.append(Match("arrays", tuple(groups)))
     if record := manifest.preprocessing:
         groups = [(TEXT, PAIR), (TEXT,)] if record.kind == "text" else [(IMAGE,), (PATH,)]
         matches += [Match(record.kind, (group,)) for group in groups]
     matches.append(Match("arrays", tuple((spec.name,) for spec in manifest.inputs)))
     size = manifest.inputs[0].row_values
-    if len(manifest.inputs) == 1 and size and size <= MAX_NUMBERED and not manifest.columns:
+    if len(manifest.inputs) == 1 and size and size <= MAX_NUMBERED and not columns:
         name = manifest.inputs[0].name
         for joint, first in ((joint, first) for first in (0, 1) for joint in ("", "_", ".")):
             group = tuple(f"{name}{joint}{k}" for k in range(first, first + size))

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..runtime.calibration import threshold_for
 from ..runtime.manifest import Fit, Output
 from .answers import MIN_VARIANCE, Answer, conformal_scores, noise_count
+from .class_counts import COUNTED_COVERAGE, ClassCounts
 
 BINS = 15
 COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
@@ -64,7 +65,7 @@ class Tally:
         self._sums: dict[Any, float] = defaultdict(float)
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
         self._waiting_values = 0
-        self._confusion: Any = 0
+        self._classes = ClassCounts(output, self._thresholds.get(COUNTED_COVERAGE))
         self._dense = False
 
     def add(self, answer: Answer, truth: np.ndarray) -> None:
@@ -77,6 +78,7 @@ class Tally:
             columns |= {"top": value.max(-1).clip(0, 1), "wrong": value.argmax(-1) != label}
             if self._waiting and self._waiting[0][0].shape[1] != value.shape[1]:
                 raise InputError("The number of classes differs from row to row.")
+            self._classes.add(answer, truth)
             self._waiting.append((value, label.astype(np.intp)))
             self._waiting_values += value.size
             if self._waiting_values >= BUFFER_VALUES:
@@ -141,8 +143,6 @@ class Tally:
             self._sums["accuracy"] += metrics.accuracy_score(truth, guess, normalize=False)
             self._sums["nll"] += metrics.log_loss(truth, p, labels=classes, normalize=False)
             self._sums["brier"] += metrics.brier_score_loss(truth, p, labels=classes) * len(p)
-            if self._output.task == "classification":
-                self._confusion += metrics.multilabel_confusion_matrix(truth, guess, labels=classes)
         self._waiting, self._waiting_values = [], 0
 
     def _classification(self, kept: dict[str, np.ndarray]) -> Measures:
@@ -153,20 +153,10 @@ class Tally:
         counts = np.bincount(np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], top))
         counts = counts[counts > 0]
         found["ece"] = np.average(np.abs(accuracy - confidence), weights=counts)
-        if self._output.task == "classification":
-            hits, labelled = self._confusion[:, 1, 1], self._confusion[:, 1].sum(axis=1)
-            predicted = self._confusion[:, :, 1].sum(axis=1)
-            union = labelled + predicted - hits
-            found["classes"] = {
-                self._name(k): {
-                    "labelled": labelled[k],
-                    "predicted": predicted[k],
-                    "right": hits[k],
-                }
-                for k in np.flatnonzero(union).tolist()
-            }
-            if self._dense:
-                found["mean_iou"] = np.mean(hits[union > 0] / union[union > 0])
+        if counts_by_class := self._classes.found():
+            found["classes"] = {self._name(k): one for k, one in counts_by_class.items()}
+        if self._dense and self._output.task == "classification":
+            found["mean_iou"] = self._classes.mean_iou()
         return found | {
             "reliability": {"confidence": confidence, "accuracy": accuracy, "count": counts},
             "error_auroc": {name: auroc(wrong, doubt) for name, doubt in kept.items()},

@@ -35,8 +35,8 @@ class Target:
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of the classes; or of a regression's targets, which the data may name too."""
-        if self.output.activation:
+        """Of the classes; or of the labels or targets, which the data may name too."""
+        if self.output.task == "classification":
             return self.classes
         return self.output.labels or (self.columns if len(self.columns) > 1 else ())
 
@@ -68,6 +68,11 @@ def find_target(
                 f"{data.path} has no {LABEL!r}. It has: {listed(data.names)}. "
                 + (advice if data.path.is_dir() else "Name the labels with --label NAME.")
                 + "".join(f"\n{note}" for note in data.notes)
+            )
+        if lacking := [name for name in named if find(data, name) is None]:
+            raise InputError(
+                f"{data.path} has no {listed(lacking)}. It has: {listed(data.names)}. Rename the "
+                "columns, or name them in the model's order with --label A,B."
             )
         asked = named
     columns = in_order_of(named, resolve(data, asked or [LABEL]))
@@ -144,9 +149,9 @@ def _class_index(value: str | float, known: dict[str, int], target: Target) -> f
     if target.classes:
         choices = listed(target.classes, 10) + ("" if numbered else f", or {choices}")
     raise InputError(
-        f"The label {text[:60]!r} is not one of the classes: {choices}. If it stands for one, as "
-        "255 may in a mask of two, export the model with --labels that spell its classes as the "
-        "data does. If it marks a position without a label, pass it as --ignore."
+        f"The label {text[:60]!r} is not one of the classes: {choices}. If it stands for one, "
+        "rename it, or export the model with --labels that spell the classes as the data does. If "
+        "it marks a position without a label, pass it as --ignore."
     )
 
 

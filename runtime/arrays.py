@@ -64,7 +64,8 @@ def convert(value: Any, spec: Tensor) -> np.ndarray:
         size != wanted if isinstance(wanted, int) else size == 0
         for size, wanted in zip(array.shape, spec.shape, strict=True)
     ):
-        raise wrong_input(spec, f"has shape {list(array.shape)}")
+        axes = f", so {array.ndim} axes for {len(spec.shape)}" * (array.ndim != len(spec.shape))
+        raise wrong_input(spec, f"has shape {list(array.shape)}{axes}")
     if spec.finite and array.dtype.kind == "f" and not np.isfinite(array).all():
         raise wrong_input(spec, "holds NaN or infinity")
     if array.dtype != dtype:
@@ -75,7 +76,7 @@ def convert(value: Any, spec: Tensor) -> np.ndarray:
             raise wrong_input(spec, f"holds {array[lost].flat[0]}, which {dtype} cannot represent")
         array = cast
     # ONNX wraps a negative index around, where torch refuses it.
-    if spec.vocabulary and not 0 <= array.min() <= array.max() < spec.vocabulary:
+    if spec.vocabulary and not -1 < array.min() <= array.max() < spec.vocabulary:
         raise wrong_input(spec, f"holds an index outside 0 to {spec.vocabulary - 1}")
     if spec.ranges:
         _check_ranges(array, spec)
@@ -86,7 +87,8 @@ def _check_ranges(array: np.ndarray, spec: Tensor) -> None:
     table = array.reshape(-1, len(spec.ranges))
     found = zip(spec.ranges, table.min(axis=0).tolist(), table.max(axis=0).tolist(), strict=True)
     for column, (allowed, least, most) in enumerate(found):
-        if allowed and not allowed[0] <= least <= most < allowed[1] + 1:
+        # A float is cut toward zero to make an index.
+        if allowed and not allowed[0] <= np.trunc(least) <= np.trunc(most) <= allowed[1]:
             where = f" in column {column}" if len(spec.ranges) > 1 else ""
             problem = f"holds an index outside {allowed[0]} to {allowed[1]}{where}"
-            raise wrong_input(spec, f"{problem}: {least if least < allowed[0] else most}")
+            raise wrong_input(spec, f"{problem}: {least if np.trunc(least) < allowed[0] else most}")

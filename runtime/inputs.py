@@ -7,8 +7,8 @@ import numpy as np
 
 from ..errors import InputError
 from .arrays import convert, wrong_input
-from .manifest import Manifest, Tensor
-from .tables import as_table, column_labels, stack_columns
+from .manifest import ImagePreprocessing, Manifest, Tensor
+from .tables import as_table, has_names, stack_columns, stack_sequences
 
 
 def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
@@ -16,6 +16,8 @@ def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
     given = _from_tables(inputs, manifest) if manifest.columns else _by_name(inputs, specs)
     arrays = {spec.name: convert(given[spec.name], spec) for spec in specs}
     _check_axes(arrays, manifest)
+    if (record := manifest.preprocessing) and record.kind == "image":
+        _refuse_raw_pixels(arrays[record.input], record)
     return arrays
 
 
@@ -23,15 +25,29 @@ def _from_tables(inputs: Any, manifest: Manifest) -> Mapping[str, Any]:
     """One table may feed every input, or each input may have a table or an array of its own."""
     specs, columns = manifest.inputs, manifest.columns_by_input
     by_input = isinstance(inputs, Mapping) and inputs.keys() == {spec.name for spec in specs}
-    whole = as_table(inputs) if manifest.takes_one_table and not by_input else None
+    whole = None if by_input or not manifest.takes_one_table else as_table(inputs)
     given = dict(_by_name(inputs, specs) if whole is None else dict.fromkeys(columns, whole))
     for spec in specs:
-        table = as_table(given[spec.name]) if spec.name in columns else None
-        named = whole is not None or isinstance(table, dict) or column_labels(table)
-        if table is not None and named:
-            array = stack_columns(table, columns[spec.name], spec)
-            given[spec.name] = np.moveaxis(array, 0, spec.batch_axis or 0)
+        value, names = given[spec.name], columns.get(spec.name)
+        if names and len(names) != spec.row_values:
+            array = stack_sequences(value, names, spec)
+        elif names and (whole is not None or has_names(value)):
+            array = stack_columns(as_table(value), names, spec)
+        else:
+            continue
+        given[spec.name] = value if array is None else np.moveaxis(array, 0, spec.batch_axis or 0)
     return given
+
+
+def _refuse_raw_pixels(array: np.ndarray, record: ImagePreprocessing) -> None:
+    """An array is taken as it is, so one of plain pixels would get a confident, wrong answer."""
+    widest = (255 * record.scale + max(map(abs, record.mean))) / min(record.std)
+    if array.max() > 10 * widest and array.min() >= 0 and not (array % 1).any():
+        raise InputError(
+            f"Input {record.input!r} holds raw pixels, and an array must be prepared already: "
+            f"times {record.scale:.4g}, less {list(record.mean)}, over {list(record.std)}. Send "
+            "image files to have that done."
+        )
 
 
 def _by_name(inputs: Any, specs: Sequence[Tensor]) -> Mapping[str, Any]:

@@ -56,6 +56,9 @@ def _top(value: np.ndarray | Estimate, output: Output, count: int) -> Top:
         if "prediction_set" in fields:
             by_class["prediction_set"] = fields["prediction_set"]
 
+    if "prediction_set" in by_class:
+        # The set may hold more classes than are shown.
+        fields["prediction_set_size"] = np.asarray(by_class["prediction_set"].sum(axis))
     ranked = np.argsort(-by_class["probability"], axis, kind="stable")
     classes = ranked.shape[axis]
     index = ranked.take(np.arange(min(count, classes)), axis)

@@ -223,11 +223,15 @@ class Manifest(Record):
         return self.columns or {}
 
     @property
+    def table_columns(self) -> dict[str, tuple[str, ...]]:
+        """For the inputs that one flat table can feed. None can, if two share a name."""
+        sizes = {spec.name: spec.row_values for spec in self.inputs}
+        flat = {n: names for n, names in self.columns_by_input.items() if len(names) == sizes[n]}
+        return flat if len(set().union(*flat.values())) == sum(map(len, flat.values())) else {}
+
+    @property
     def takes_one_table(self) -> bool:
-        """Whether every input has columns, and no two share a name."""
-        groups = self.columns_by_input.values()
-        distinct = len(set().union(*groups)) == sum(map(len, groups))
-        return distinct and len(groups) == len(self.inputs)
+        return len(self.table_columns) == len(self.inputs)
 
     @property
     def has_probabilities(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from .arrays import as_array, convert
-from .manifest import Tensor
+from .manifest import BATCH, Tensor
 
 
 def column_labels(value: Any) -> list[str]:
@@ -26,6 +26,23 @@ def as_table(value: Any) -> Any:
     if _is_record(value):
         return dict(value.items())
     return value if hasattr(value, "columns") else None
+
+
+def has_names(value: Any) -> bool:
+    table = as_table(value)
+    return isinstance(table, dict) or bool(column_labels(table))
+
+
+def stack_sequences(value: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray | None:
+    """From a table of steps, or a list of those, one for each row. None for anything else."""
+    tables = [value] if has_names(value) else value
+    if not (isinstance(tables, list) and tables and all(map(has_names, tables))):
+        return None
+    step = spec.model_copy(update={"shape": (BATCH, len(columns))})
+    rows = [stack_columns(as_table(table), columns, step) for table in tables]
+    if len({len(row) for row in rows}) > 1:
+        raise InputError("The sequences differ in length. Send them separately.")
+    return np.stack(rows)
 
 
 def stack_columns(table: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray:

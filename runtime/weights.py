@@ -55,6 +55,7 @@ def _among(message: Message, number: int, parts: list[Part]) -> list[Part]:
 def _cut(content: bytes, start: int, stop: int, path: Sequence[int]) -> bytes:
     """A message, in which each large field at the end of `path` has become its place."""
     parts: list[Part] = []
+    place = b""
     while start < stop:
         tag, body = _read_number(content, start)
         if tag & 7 == _SIZED:
@@ -70,9 +71,10 @@ def _cut(content: bytes, start: int, stop: int, path: Sequence[int]) -> bytes:
         elif path[1:]:
             parts += _field(path[0], [_cut(content, body, body + size, path[1:])])
         else:
-            parts.append(_place(body, size))
+            place = _place(body, size)
         start = body + size
-    return b"".join(parts)
+    # Last, so that it overrules a tensor which says that its data is not external.
+    return b"".join([*parts, place])
 
 
 def _place(offset: int, length: int) -> bytes:

@@ -87,7 +87,7 @@ def request(served: Served, known: Schema) -> Schema:
     if len(specs) == 1:
         forms.append(_array(specs[0]))
     if served.manifest.takes_one_table:
-        table = {**OBJECT, "required": list(sum(served.manifest.columns_by_input.values(), ()))}
+        table = {**OBJECT, "required": list(sum(served.manifest.table_columns.values(), ()))}
         forms += table, _list(table, minItems=1)
     if preprocessor := served.model.preprocessor:
         item = {**_TEXT, "format": "byte"} if preprocessor.kind == "image" else _TEXT

@@ -60,7 +60,9 @@ def with_input_of(source: Source, transform: Transform) -> Source:
     """Declare the input that the user's transform makes. An ONNX file has its own."""
     if not isinstance(source.model, nn.Module):
         return source
+    first = next((one for one in source.model.modules() if isinstance(one, nn.Conv2d)), None)
+    mode = "L" if first and first.in_channels == 1 else "RGB"
     with explained("The transform does not run on an image"):
-        wide, tall = (transform(Image.new("RGB", size)).shape for size in ((96, 64), (64, 96)))
+        wide, tall = (transform(Image.new(mode, size)).shape for size in ((96, 64), (64, 96)))
     name = source.inputs[0].name if source.inputs else first_parameter(source.model)
     return with_image_input(source, name, wide[0], tuple(wide[1:]) if wide == tall else None)

@@ -6,12 +6,13 @@ import pytest
 import torch
 from nets import exported
 from scoring import run
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 import dropserve
 from dropserve import ExportError, InputError
 from dropserve.export import export_model
-from dropserve.export.outputs import Meaning
+from dropserve.export.outputs import label_names
 from dropserve.offline.evaluate import evaluate
 
 RANDOM = np.random.default_rng(0)
@@ -141,6 +142,22 @@ def test_lagged_columns_fill_a_sequence(time, tmp_path):
     assert pd.read_csv(tmp_path / "o.csv").output.tolist() == [10, 30]
 
 
+def test_a_sequences_steps_and_targets_take_their_scalers_names(tmp_path):
+    class Last(nn.Module):
+        def forward(self, x):
+            return x[:, -1]
+
+    series = TABLE[NUMBERS[:2]]
+    scaler = StandardScaler().fit(series)
+    options = {"task": "regression", "input_scaler": scaler, "target_scaler": scaler}
+    bundle = exported(Last(), series.to_numpy().reshape(10, 4, 2), tmp_path, **options)
+    assert bundle.manifest.outputs[0].labels == ("tenure", "monthly")
+    windows = [BACKWARDS[:4], BACKWARDS[4:8]]
+    for inputs in windows, [one.to_dict("records") for one in windows], [series.to_numpy()[:4]]:
+        np.testing.assert_allclose(bundle.predict(inputs)["output"][0], series.iloc[3], 1e-4)
+    np.testing.assert_allclose(bundle.predict(windows[1])["output"], series[7:8], 1e-4)
+
+
 def test_an_example_frame_with_text_names_the_column(tmp_path):
     with pytest.raises(ExportError, match="Leave out or encode: id"):
         export_model(nn.Identity(), TABLE, tmp_path / "b")
@@ -153,14 +170,16 @@ def test_an_example_frame_with_text_names_the_column(tmp_path):
         ({1: "hat", 0: "coat"}, ("coat", "hat")),
         ({"1": "hat", "0": "coat"}, ("coat", "hat")),
         ({"2": 2, "10": 1, "1": 0}, ("1", "10", "2")),
+        ({0: 3, 1: 5}, ("3", "5")),
+        (map(str, range(2)), ("0", "1")),
         (np.array(["a", "b"]), ("a", "b")),
     ],
 )
 def test_labels_may_map_names_and_indices_either_way(labels, names):
-    assert Meaning("classification", labels=labels).names() == names
+    assert label_names(labels) == names
 
 
 @pytest.mark.parametrize("labels", [{"a": 1, "b": 2}, {"a": 0, "b": 0}, {"a", "b"}, "ab"])
 def test_labels_with_no_clear_order_are_refused(labels):
     with pytest.raises(ExportError, match="labels must"):
-        Meaning("classification", labels=labels)
+        label_names(labels)

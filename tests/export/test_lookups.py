@@ -23,6 +23,7 @@ WAYS = {
     "selected": lambda m, x: m.small.weight.index_select(0, x[:, 0]),
     "clamped": lambda m, x: m.small(x.clamp(0, 4)).sum(1),
     "clamped in place": lambda m, x: m.small(x.clone().clamp_(0, 4)).sum(1),
+    "clamped into a copy": lambda m, x: m.small(torch.clamp(x, 0, 4, out=x.clone())).sum(1),
     "yes or no": lambda m, x: m.small(x.bool().long()).sum(1),
 }
 
@@ -60,6 +61,7 @@ def test_a_category_among_floats_is_refused_by_its_columns_name(tmp_path):
     assert bundle.uncertainty({"income": [-70.5], "region": [4]})["output"].variance.min() > 0
     with pytest.raises(InputError, match="'region' holds an index outside 0 to 4"):
         bundle.uncertainty({"income": [1.0], "region": [-1]})
+    assert bundle.predict([[1, -0.5]])["output"].tolist() == [model.small.weight[0].tolist()]
     with pytest.raises(InputError, match="outside 0 to 4 in column 1"):
         bundle.predict([[1.0, 5.0]])
 

@@ -58,6 +58,7 @@ def test_a_resize_of_the_tensor_agrees_to_a_step_of_a_pixel():
         ([v1.CenterCrop(30), v1.Resize(30), v1.ToTensor()], "cannot be reproduced"),
         ([v1.Resize(8), v1.ToTensor(), *[v1.Normalize(*NORMAL)] * 2], "cannot be reproduced"),
         ([v1.Resize(8), v1.Grayscale(3), v1.ToTensor()], "cannot be reproduced"),
+        ([v1.Resize(8), v1.Normalize(*NORMAL), v1.ToTensor()], "fails on an image"),
         ([v1.ToTensor()], "no Resize"),
     ],
 )
@@ -75,6 +76,8 @@ def test_a_transform_with_no_resize_takes_the_models_own_size(tmp_path):
     bundle = exported(model, torch.rand(2, 3, 8, 6), tmp_path, preprocessing=v1.ToTensor())
     expected = model(v1.ToTensor()(image)[None]).detach()
     np.testing.assert_allclose(bundle.predict(image)["output"], expected, atol=1e-5)
+    with pytest.raises(InputError, match="raw pixels"):
+        bundle.predict(v1.PILToTensor()(image)[None])
 
 
 def test_preprocessing_that_does_not_fit_the_model_is_refused(tmp_path):

@@ -152,6 +152,7 @@ def test_fields_and_top_keep_the_sets_with_their_classes(calibrated):
     for head, top in model(calibrated).top(X[:50], 2, coverage=0.9).items():
         in_order = np.take_along_axis(whole[head].prediction_set, top["index"], 1)
         np.testing.assert_array_equal(top["prediction_set"], in_order)
+        np.testing.assert_array_equal(top["prediction_set_size"], whole[head].prediction_set.sum(1))
 
 
 def test_http_and_score_give_the_same_sets_and_intervals(calibrated, tmp_path):
@@ -182,8 +183,16 @@ def test_evaluate_reports_the_coverage_that_callers_get(calibrated, tmp_path, he
     estimate = model(calibrated).uncertainty(X[:900], coverage=0.9)[head]
     found = covered(estimate, unseen()[head][:900], head).mean()
     size = estimate.upper - estimate.lower if head == "size" else estimate.prediction_set.sum(1)
+    assert len(report["sampled"]["targets" if head == "size" else "classes"]) == 2
     assert report["sampled"]["conformal_coverage"]["0.9"] == pytest.approx(found, abs=1e-3)
     assert report["sampled"]["conformal_size"]["0.9"] == pytest.approx(size.mean(), rel=1e-3)
+    truth = unseen()[head][:900]
+    for k, counts in report["sampled"].get("classes", {}).items():
+        on = truth[:, int(k)] if head == "tags" else truth == int(k)
+        assert counts["labelled"] == on.sum()
+        assert counts["covered"] == estimate.prediction_set[on, int(k)].sum()
+        if head == "tags":
+            assert counts["right"] == (estimate.mean[on, int(k)] > 0.5).sum()
     for k, target in enumerate(report["sampled"]["targets"].values() if head == "size" else ()):
         inside = covered(estimate, unseen()[head][:900], head)[:, k].mean()
         assert target["conformal_coverage"]["0.9"] == pytest.approx(inside, abs=2e-3)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from scoring import CLASSES, model, pictures, variant
 from sourcing import picture
 
@@ -52,20 +52,22 @@ def test_folders_are_no_labels_for_pixels(tmp_path):
         report_on(tmp_path, ["images", "masks"], pictures(), "pixels")
 
 
-@pytest.mark.parametrize("form", ["L", "P", "RGB", "I;16", "0, 128 and 255"])
+@pytest.mark.parametrize("form", ["L", "P", "RGB", "I;16", "0, 128 and 255", "turned"])
 def test_masks_are_read_from_files_and_resized_with_their_images(tmp_path, form):
     image = picture(24, 16)
     truth = model(pictures()).predict(image)["pixels"][0].argmax(axis=0).astype(np.uint8)
     truth[0] = (truth[0] + 1) % 3
-    large, bundle = truth.repeat(2, 0).repeat(3, 1), pictures()
+    large, bundle, exif = truth.repeat(2, 0).repeat(3, 1), pictures(), Image.Exif()
     if form == "0, 128 and 255":
         mask, bundle = Image.fromarray(np.uint8([0, 128, 255])[large]), named(("0", "128", "255"))
+    elif form == "turned":
+        mask, exif[ExifTags.Base.Orientation] = Image.fromarray(large[::-1, ::-1]), 3
     else:
         mask = Image.fromarray(large).convert(form)
     if form == "P":
         mask.putpalette([9, 0, 0, 0, 200, 0, 7, 7, 255])
     image.save(tmp_path / "image.png")
-    mask.save(tmp_path / "mask.PNG")
+    mask.save(tmp_path / "mask.PNG", exif=exif)
     (tmp_path / "list.csv").write_text("image,label\nimage.png,mask.PNG\n")
     report = evaluate(bundle, tmp_path / "list.csv", tmp_path, head="pixels", threads=1)
     assert (report["positions"], report["plain"]["accuracy"]) == (64, 7 / 8)

@@ -148,7 +148,8 @@ def test_a_point_that_may_mark_thousands_is_refused_until_the_file_tells(tmp_pat
     for pulse, cause in ("60", "may mark thousands"), ("60,5", "decimal mark is a comma"):
         with pytest.raises(InputError, match=f"'weight' holds '1.672'.*{cause}"):
             scored(tmp_path, "in.csv", table.format(pulse), out=out)
-    assert_predicted(scored(tmp_path, "in.csv", table.format("0.500")), [[41, 170, 1.672, 0.5]])
+    for proof, pulse in ("0.500", 0.5), ("+1.5", 1.5), ("\N{MINUS SIGN}2.25", -2.25), ("5.", 5):
+        assert_predicted(scored(tmp_path, "in.csv", table.format(proof)), [[41, 170, 1.672, pulse]])
 
 
 def test_ids_that_pandas_saves_as_a_range_are_kept(tmp_path):

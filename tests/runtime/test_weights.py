@@ -34,9 +34,12 @@ def echo(weights):
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
-@given(WEIGHTS)
-def test_a_session_gets_every_weight_that_the_file_holds(weights):
+@given(WEIGHTS, st.booleans())
+def test_a_session_gets_every_weight_that_the_file_holds(weights, merged):
     model, arrays = echo(weights)
+    for tensor in model.graph.initializer if merged else ():
+        # As `onnx.load` leaves a weight that it read from a file of its own.
+        tensor.data_location, tensor.doc_string = onnx.TensorProto.DEFAULT, "After the data."
     graph = read_graph({"m": model.SerializeToString()}, "m")
     assert all(len(tensor.raw_data) < LARGE_BYTES for tensor in graph.model.graph.initializer)
     for found, array in zip(Session(graph).run({}), arrays, strict=True):
