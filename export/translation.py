@@ -113,6 +113,9 @@ def _decompose(node: Any) -> None:
         return node.target(*args, **kwargs)
 
     with detect_fake_mode([*values, node.meta["val"]]), enable_python_dispatcher():  # type: ignore[union-attr]
+        if node.target is torch.ops.aten.adaptive_avg_pool2d.default:
+            # For a channels-last input it would set strides in place, and a graph has none.
+            values[0] = values[0].new_empty(values[0].shape)
         part = make_fx(call, _decompositions())(*values).graph
     if part.find_nodes(op="get_attr"):
         raise NotImplementedError("A decomposition has a constant.")

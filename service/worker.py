@@ -38,6 +38,8 @@ def work(
     # Ctrl-C reaches the whole process group, and the supervisor passes it on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging()
+    # Pillow then keeps that many freed blocks of 16 MiB, which a large photograph can use again.
+    os.environ.setdefault("PILLOW_BLOCKS_MAX", "8")
 
     import bentoml
     import uvicorn

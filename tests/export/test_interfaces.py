@@ -233,3 +233,13 @@ def test_the_plain_graph_is_that_of_a_twin_without_regularisers(
     assert operators(tmp_path / "bundle/model.onnx") == operators(tmp_path / "twin.onnx")
     assert_matches_torch(bundle, model, x)
     assert b"networks.py" not in (tmp_path / "bundle/model.onnx").read_bytes()
+
+
+def test_pooling_after_a_permutation_is_a_plain_mean(tmp_path):
+    class Permuted(nn.Module):
+        def forward(self, x):
+            return F.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), 1).flatten(1)
+
+    x = rows(3, 5, 6, 4)
+    assert_matches_torch(exported(Permuted(), x, tmp_path), Permuted(), x)
+    assert operators(tmp_path / "bundle/model.onnx") == ["Transpose", "ReduceMean", "Reshape"]
