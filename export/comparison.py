@@ -1,7 +1,6 @@
 """Decide whether two sets of outputs differ by more than rounding."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -19,36 +18,35 @@ MOST = 1e-2
 # The share of a whole-number output, such as a map of classes, that near ties may change.
 TIES = 1e-4
 
+Rounding = Callable[[Arrays | None], dict[str, float]]
+
 
 class Comparison:
     """Tolerances that scale with each output, taken from the reference's answers on all trials.
 
-    `rounding` measures how far each output moves when the weights move by one last place.
+    `rounding` measures how far each output moves when the weights move by one last place: on the
+    inputs that it is given, or else on the example.
     """
 
-    def __init__(
-        self, answers: Sequence[Arrays], rounding: Callable[[], dict[str, float]] = dict
-    ) -> None:
-        self._measure_rounding = rounding
+    def __init__(self, answers: Sequence[Arrays], rounding: Rounding = lambda inputs: {}) -> None:
+        self._rounding = rounding
         self._scales = {name: _scale([one[name] for one in answers]) for name in answers[0]}
         # An absolute error that an output's last operator is known to have.
         self.floors: dict[str, float] = {}
 
-    @cached_property
-    def _rounding(self) -> dict[str, float]:
-        return self._measure_rounding()
-
     def widened(self, answers: Sequence[Arrays]) -> "Comparison":
         """For answers under noise, which can outgrow the plain network's range."""
-        wider = Comparison(answers, lambda: self._rounding)
+        wider = Comparison(answers, self._rounding)
         wider.floors = self.floors
         for name, scale in wider._scales.items():
             own = self._scales[name]
             wider._scales[name] = np.maximum(scale, own if own.shape == scale.shape else own.max())
         return wider
 
-    def mismatch(self, actual: Arrays, expected: Arrays) -> str | None:
-        """What differs, or None. NaN matches nothing."""
+    def mismatch(
+        self, actual: Arrays, expected: Arrays, inputs: Arrays | None = None
+    ) -> str | None:
+        """What differs, or None. NaN matches nothing. `inputs` are those of any other trial."""
         if list(actual) != list(expected):
             return f"the outputs are {', '.join(actual)}, not {', '.join(expected)}"
         for name, wanted in expected.items():
@@ -58,11 +56,13 @@ class Comparison:
             if wanted.dtype.kind != "f":
                 if wanted.size and np.mean(found != wanted) > TIES:
                     return f"{name} differs in {np.sum(found != wanted)} places"
-            elif not self._close(name, found, wanted):
+            elif not self._close(name, found, wanted, inputs):
                 return f"{name} differs by {largest_difference({name: found}, {name: wanted}):.3g}"
         return None
 
-    def _close(self, name: str, found: np.ndarray, wanted: np.ndarray) -> bool:
+    def _close(
+        self, name: str, found: np.ndarray, wanted: np.ndarray, inputs: Arrays | None
+    ) -> bool:
         error, scale = absolute_errors(found, wanted), self._scales[name]
         if scale.shape != wanted.shape[1:]:
             scale = scale.max()
@@ -73,7 +73,8 @@ class Comparison:
             return True
         if not np.all(error <= np.maximum(allowed, MOST * np.max(scale))):
             return False
-        return bool(np.all(error <= allowed + ROUNDING_MULTIPLE * self._rounding.get(name, 0)))
+        rounding = self._rounding(inputs).get(name, 0)
+        return bool(np.all(error <= allowed + ROUNDING_MULTIPLE * rounding))
 
 
 def largest_difference(actual: Arrays, expected: Arrays) -> float:

@@ -46,7 +46,7 @@ def match_reference(plain: Plain, session: Session, reference: str) -> tuple[Che
         trial = plain.trials[index]
         try:
             actual = _run(session, plain, trial.inputs)
-            fault = plain.comparison.mismatch(actual, trial.expected)
+            fault = plain.comparison.mismatch(actual, trial.expected, trial.inputs)
         except DropserveError as error:
             fault = str(error)
         if fault and index in plain.refusals:
@@ -73,7 +73,7 @@ def rows_are_independent(plain: Plain, session: Session, outputs: Sequence[Outpu
     for row in (0, trial.sizes[BATCH] - 1):
         rows = np.array([row])
         alone = _run(session, plain, take_rows(trial.inputs, plain.inputs, rows))
-        if plain.comparison.mismatch(alone, take_rows(trial.expected, outputs, rows)):
+        if plain.comparison.mismatch(alone, take_rows(trial.expected, outputs, rows), trial.inputs):
             return False
     layout = measure(plain.model, plain.inputs, plain.trials[0].inputs)
     return not layout.mixes_rows(plain.model.graph)

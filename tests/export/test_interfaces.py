@@ -21,6 +21,7 @@ from torch.nn import functional as F
 
 from dropserve import ExportError, InputError
 from dropserve.export import export_model, graphs
+from dropserve.export.comparison import Comparison
 from dropserve.models import MLP, ResNet
 
 X = rows(3, 8)
@@ -243,3 +244,13 @@ def test_pooling_after_a_permutation_is_a_plain_mean(tmp_path):
     x = rows(3, 5, 6, 4)
     assert_matches_torch(exported(Permuted(), x, tmp_path), Permuted(), x)
     assert operators(tmp_path / "bundle/model.onnx") == ["Transpose", "ReduceMean", "Reshape"]
+
+
+def test_rounding_is_judged_on_the_input_at_hand():
+    """A row far from the example can round a thousand times as much, and that excuses no other."""
+    far, wanted = {"x": np.ones(1)}, {"y": np.array([[100, 0.1], [-100, 0.2]], np.float32)}
+    comparison = Comparison([wanted], lambda inputs: {"y": 1e-4 if inputs is far else 1e-7})
+    found = {"y": wanted["y"] + np.float32(1e-3)}
+    assert comparison.mismatch(found, wanted, far) is None
+    assert "differs by 0.001" in comparison.mismatch(found, wanted)
+    assert "differs by 0.01" in comparison.mismatch({"y": wanted["y"] + 0.01}, wanted, far)
