@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import dropserve
 
@@ -36,3 +37,16 @@ def test_format_1_with_a_calibration():
     assert model.version == "da7bf5137966"
     np.testing.assert_allclose(estimate.mean[:, 0], [0.997945, 0.600502], rtol=1e-5)
     assert estimate.prediction_set.tolist() == [[True, False], [True, True]]
+
+
+def test_format_2():
+    """Columns for two inputs, one an index from 1; and a temperature of the mean."""
+    model = dropserve.load(FORMATS / "2")
+    table = {"b": [0, 0.3], "a": [0, 0.25], "shop": [2, 1]}
+    estimate = model.uncertainty(table, coverage=0.9)["output"]
+    assert model.version == "1cb5adc49597"
+    np.testing.assert_allclose(model.predict(table)["output"], [[4, 0], [1, 1.2]], 1e-5)
+    np.testing.assert_allclose(estimate.mean[:, 0], [0.998749, 0.233798], rtol=1e-5)
+    assert estimate.prediction_set.tolist() == [[True, False], [False, False]]
+    with pytest.raises(dropserve.InputError, match="'shop' holds an index outside 1 to 3"):
+        model.predict(table | {"shop": [0, 1]})
