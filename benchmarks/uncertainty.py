@@ -23,7 +23,8 @@ from dropserve.export import export_model
 
 # Above this many passes only the fastest peer for those rows is run, to keep the run short.
 EVERY_PEER_UP_TO = 64
-ERROR_SEEDS = 20
+# The gain of stratifying differs much from row to row, so it is taken over several.
+ERROR_ROWS, ERROR_SEEDS = 8, 40
 _SEEDS = itertools.count()
 
 _PEAK_MEMORY = """
@@ -81,7 +82,7 @@ def plain_passes(model: dropserve.Model, network: Network) -> float:
 
 def independent_samples(model: dropserve.Model, network: Network) -> int:
     """How many independent samples give the squared error that our mean has at T = 32."""
-    inputs = network.inputs(2)
+    inputs = network.inputs(ERROR_ROWS)
     runs = [model.uncertainty(inputs, 32, seed)["output"] for seed in range(ERROR_SEEDS)]
     error = np.var([run.mean for run in runs], axis=0, ddof=1).sum()
     # Dividing by T leaves each variance short by exactly that error.
