@@ -16,7 +16,7 @@ def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
     given = _from_tables(inputs, manifest) if manifest.columns else _by_name(inputs, specs)
     arrays = {spec.name: convert(given[spec.name], spec) for spec in specs}
     _check_axes(arrays, manifest)
-    if (record := manifest.preprocessing) and record.kind == "image":
+    if (record := manifest.preprocessing) and record.kind == "image" and record.input in arrays:
         _refuse_raw_pixels(arrays[record.input], record)
     return arrays
 

@@ -19,30 +19,31 @@ def read_with_arrays(text: bytes) -> dict[str, Any] | None:
     None wherever that could differ from reading it the usual way, which then also names any fault.
     """
     arrays: list[np.ndarray] = []
-
-    def read(value: Any, path: tuple[str, ...]) -> Any:
-        if isinstance(value, Object) and len(path) < 2:
-            fields = {key: read(value[key], (*path, key)) for key in value}
-            if len(fields) < len(value):
-                raise ValueError("A key is repeated.")
-            return fields
-        if not isinstance(value, Array):
-            return value.as_dict() if isinstance(value, Object) else value
-        if path[:1] != ("inputs",) or path[-1] == "shape" or not len(value):
-            return value.as_list()
-        if isinstance(value[0], Object) and len(value) <= _MAX_ENTRIES:
-            return [read(entry, path) for entry in value]
-        arrays.append(_tensor(value))
-        return arrays[-1]
-
     try:
-        request = read(Parser().parse(text), ())
+        request = _read(Parser().parse(text), (), arrays)
         rest = orjson.dumps(request, default=lambda array: None)
     except (ValueError, TypeError, RuntimeError):
         return None
     # simdjson would flatten a list that stands among a row's numbers, so every list is counted.
     lists = rest.count(b"[") + sum(sum(accumulate((1, *a.shape[:-1]), mul)) for a in arrays)
     return request if isinstance(request, dict) and arrays and lists == text.count(b"[") else None
+
+
+def _read(value: Any, path: tuple[str, ...], arrays: list[np.ndarray]) -> Any:
+    """The value at `path` of the request. Its tensors are added to `arrays`."""
+    if isinstance(value, Object) and len(path) < 2:
+        fields = {key: _read(value[key], (*path, key), arrays) for key in value}
+        if len(fields) < len(value):
+            raise ValueError("A key is repeated.")
+        return fields
+    if not isinstance(value, Array):
+        return value.as_dict() if isinstance(value, Object) else value
+    if path[:1] != ("inputs",) or path[-1] == "shape" or not len(value):
+        return value.as_list()
+    if isinstance(value[0], Object) and len(value) <= _MAX_ENTRIES:
+        return [_read(entry, path, arrays) for entry in value]
+    arrays.append(_tensor(value))
+    return arrays[-1]
 
 
 def _tensor(value: Array) -> np.ndarray:

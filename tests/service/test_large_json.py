@@ -1,6 +1,7 @@
 """A large request reads as it would the usual way, or is left to that way."""
 
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def test_a_tensor_arrives_as_an_array_in_each_protocol(tensor):
     assert entry["shape"] == list(tensor.shape)
     for found in inputs(data), inputs({"x": data})["x"], entry["data"]:
         np.testing.assert_array_equal(found, tensor.astype(np.float64), strict=True)
+
+
+def test_a_tensor_is_freed_with_its_request():
+    """In a cycle it would wait for the collector, which arrays hardly ever set off."""
+    tensor = weakref.ref(read_with_arrays(b'{"inputs": [[1, 2]]}')["inputs"])
+    assert tensor() is None
 
 
 @pytest.mark.parametrize(
