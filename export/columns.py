@@ -7,11 +7,11 @@ from ..errors import ExportError
 from ..runtime.manifest import Columns, Tensor
 from ..runtime.tables import column_labels, split_columns
 
-Given = Sequence[str] | Mapping[str, Sequence[str]]
+ColumnNames = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 def name_columns(
-    given: Given | None, inputs: Sequence[Tensor], framed: Mapping[str, Any], scaler: Any
+    given: ColumnNames | None, inputs: Sequence[Tensor], framed: Mapping[str, Any], scaler: Any
 ) -> Columns | None:
     """`framed` holds the example's own values by input. All that name an input must agree."""
     columns = {}
@@ -26,7 +26,7 @@ def name_columns(
     return columns.get(inputs[0].name) if len(inputs) == 1 else columns or None
 
 
-def _by_input(given: Given | None, inputs: Sequence[Tensor]) -> Mapping[str, Sequence[str]]:
+def _by_input(given: ColumnNames | None, inputs: Sequence[Tensor]) -> Mapping[str, Sequence[str]]:
     takes = ", ".join(map(str, inputs))
     if given is None or not len(given):
         return {}

@@ -17,7 +17,7 @@ from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sample
 from ..runtime.rows import row_size
 from ..runtime.session import Session
 from ..runtime.witness import WITNESS, make_witness
-from .columns import name_columns
+from .columns import ColumnNames, name_columns
 from .foreign import OnnxOrigin
 from .graphs import serialise, tidy
 from .layout import measure
@@ -55,7 +55,7 @@ def export_model(
     uncertainty: bool = True,
     precision: Precision = "fp32",
     max_change: float = MAX_CHANGE,
-    columns: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    columns: ColumnNames | None = None,
     input_scaler: Any = None,
     target_scaler: Any = None,
     preprocessing: Preprocessing | Transform | None = None,

@@ -129,7 +129,7 @@ def _chunks(layout: _Layout, empty: list[int]) -> Iterator[tuple[pa.Table, np.nd
 
 
 def _tidy_rows(texts: list[str], layout: _Layout) -> pa.Table | None:
-    """Arrow is ten times as fast, but counts no lines and lets a stray quote swallow rows.
+    """Arrow is the faster parser, but counts no lines and lets a stray quote swallow rows.
 
     So it gets only lines that are each one whole row, with no space before a cell.
     """

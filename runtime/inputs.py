@@ -25,14 +25,15 @@ def _from_tables(inputs: Any, manifest: Manifest) -> Mapping[str, Any]:
     """One table may feed every input, or each input may have a table or an array of its own."""
     specs, columns = manifest.inputs, manifest.columns_by_input
     by_input = isinstance(inputs, Mapping) and inputs.keys() == {spec.name for spec in specs}
-    whole = None if by_input or not manifest.takes_one_table else as_table(inputs)
-    given = dict(_by_name(inputs, specs) if whole is None else dict.fromkeys(columns, whole))
+    whole = None if by_input else as_table(inputs)
+    shared = whole is not None and manifest.takes_one_table
+    given = dict(dict.fromkeys(columns, whole) if shared else _by_name(inputs, specs))
     for spec in specs:
         value, names = given[spec.name], columns.get(spec.name)
         if names and len(names) != spec.row_values:
             array = stack_sequences(value, names, spec)
-        elif names and (whole is not None or has_names(value)):
-            array = stack_columns(as_table(value), names, spec)
+        elif names and (table := as_table(value)) is not None and (shared or has_names(table)):
+            array = stack_columns(table, names, spec)
         else:
             continue
         given[spec.name] = value if array is None else np.moveaxis(array, 0, spec.batch_axis or 0)

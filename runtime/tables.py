@@ -28,18 +28,20 @@ def as_table(value: Any) -> Any:
     return value if hasattr(value, "columns") else None
 
 
-def has_names(value: Any) -> bool:
-    table = as_table(value)
+def has_names(table: Any) -> bool:
+    """Of what `as_table` gives."""
     return isinstance(table, dict) or bool(column_labels(table))
 
 
 def stack_sequences(value: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray | None:
     """From a table of steps, or a list of those, one for each row. None for anything else."""
-    tables = [value] if has_names(value) else value
-    if not (isinstance(tables, list) and tables and all(map(has_names, tables))):
+    tables = [as_table(value)]
+    if tables[0] is None and isinstance(value, list):
+        tables = [as_table(row) for row in value]
+    if not (tables and all(map(has_names, tables))):
         return None
     step = spec.model_copy(update={"shape": (BATCH, len(columns))})
-    rows = [stack_columns(as_table(table), columns, step) for table in tables]
+    rows = [stack_columns(table, columns, step) for table in tables]
     if len({len(row) for row in rows}) > 1:
         raise InputError("The sequences differ in length. Send them separately.")
     return np.stack(rows)
