@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
     _say_how_to_carry_on(args.output, images[:, typical])
 
 
-def _post(url: str, images: "np.ndarray") -> dict[str, Any]:
+def _post(url: str, images: np.ndarray) -> dict[str, Any]:
     import httpx
 
     # A proxy named in the environment cannot reach this machine's loopback.
@@ -85,7 +85,7 @@ def _post(url: str, images: "np.ndarray") -> dict[str, Any]:
     return reply.raise_for_status().json()["outputs"]["output"]
 
 
-def _draw(line: "np.ndarray") -> str:
+def _draw(line: np.ndarray) -> str:
     return "".join(2 * SHADES[round(pixel * (len(SHADES) - 1))] for pixel in line)
 
 
@@ -93,7 +93,7 @@ def _verdict(top: dict[str, Any], row: int) -> str:
     return f"{top['label'][row][0]}, p = {top['probability'][row][0]:.3f}"
 
 
-def _say_how_to_carry_on(bundle: Path, digits: "np.ndarray") -> None:
+def _say_how_to_carry_on(bundle: Path, digits: np.ndarray) -> None:
     request = Path(os.path.abspath(bundle) + "-request.json")
     request.write_text(json.dumps({"inputs": digits.tolist(), "top": 3}) + "\n")
     installed = Path(sysconfig.get_path("scripts"), "dropserve")

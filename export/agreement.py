@@ -19,7 +19,7 @@ SPREAD = 4
 _LEAST_INFORMATION = 1e-5
 
 # One output's values for each batch.
-Batches = Sequence[np.ndarray]
+type Batches = Sequence[np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from ..errors import ExportError
 from ..runtime.manifest import Columns, Tensor
 from ..runtime.tables import column_labels, split_columns
 
-ColumnNames = Sequence[str] | Mapping[str, Sequence[str]]
+type ColumnNames = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 def name_columns(

@@ -18,7 +18,7 @@ MOST = 1e-2
 # The share of a whole-number output, such as a map of classes, that near ties may change.
 TIES = 1e-4
 
-Rounding = Callable[[Arrays | None], dict[str, float]]
+type Rounding = Callable[[Arrays | None], dict[str, float]]
 
 
 class Comparison:
@@ -34,7 +34,7 @@ class Comparison:
         # An absolute error that an output's last operator is known to have.
         self.floors: dict[str, float] = {}
 
-    def widened(self, answers: Sequence[Arrays]) -> "Comparison":
+    def widened(self, answers: Sequence[Arrays]) -> Comparison:
         """For answers under noise, which can outgrow the plain network's range."""
         wider = Comparison(answers, self._rounding)
         wider.floors = self.floors

@@ -39,9 +39,10 @@ class Examples:
 def distinct_rows(example: Arrays, specs: Sequence[Tensor]) -> np.ndarray:
     """In a fixed random order, since files are often sorted by class. A copy is no new evidence."""
     found: dict[bytes, int] = {}
-    for row in np.random.default_rng(0).permutation(count_rows(example, specs)):
+    for row in np.random.default_rng(0).permutation(count_rows(example, specs)).tolist():
         arrays = take_rows(example, specs, slice(row, row + 1)).values()
-        found.setdefault(hashlib.sha256(b"".join(a.tobytes() for a in arrays)).digest(), row)
+        digest = hashlib.sha256(b"".join(a.tobytes() for a in arrays)).digest()
+        found.setdefault(digest, row)
         if len(found) == MOST_ROWS:
             break
     return np.array(list(found.values()))

@@ -18,7 +18,7 @@ from .graphs import LOWEST_OPSET, MARKER, bypass, constant_of, new_node, open_se
 from .origin import Given, Marked, Plain, UnknownSiteError
 from .trials import Trials
 
-Shapes = Callable[[Arrays], list[list[int]]]
+type Shapes = Callable[[Arrays], list[list[int]]]
 
 
 class OnnxOrigin:

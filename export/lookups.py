@@ -16,7 +16,7 @@ from ..runtime import manifest
 from ..runtime.rows import Arrays
 
 # For each column of an input, or once for all: its lowest and highest value, if it has them.
-Ranges = tuple[tuple[int, int] | None, ...]
+type Ranges = tuple[tuple[int, int] | None, ...]
 
 _COPIES = {"_to_copy", "clone", "index", "index_select"}
 # Operators that take a table and indices, and those that take an axis between the two.

@@ -15,7 +15,7 @@ from .comparison import Comparison
 from .trials import Trial
 
 # The noise of the site of that name, for a draw of that shape.
-Given = Callable[[str, Sequence[int]], np.ndarray]
+type Given = Callable[[str, Sequence[int]], np.ndarray]
 
 
 class UnknownSiteError(ExportError):

@@ -20,7 +20,7 @@ _KEEPS_PROBABILITIES = {
 
 
 # Names in order, or a mapping between names and indices, either way round.
-Labels = Sequence[str] | Mapping[str, int] | Mapping[int, str]
+type Labels = Sequence[str] | Mapping[str, int] | Mapping[int, str]
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def export_model(
             if not uncertainty:
                 raise UncertaintyUnavailableError("The bundle was exported with --no-uncertainty.")
             manifest = _write_sampler(folder, origin, plain, manifest, rate_hint)
-        except (UnknownSiteError, OSError):
+        except UnknownSiteError, OSError:
             raise
         except Exception as error:
             # Training mode runs code that the plain network does not need, and that may fail.
@@ -118,7 +118,7 @@ def _open(
     strip: list[str],
     scalers: tuple[Any, Any],
 ) -> Origin:
-    before, after = map(read_scaler, scalers, ("input_scaler", "target_scaler"))
+    before, after = map(read_scaler, scalers, ("input_scaler", "target_scaler"), strict=True)
     if isinstance(model, str | os.PathLike):
         if before or after:
             raise ExportError("Scalers can be folded into a torch model, but not an ONNX file.")

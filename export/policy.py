@@ -6,13 +6,13 @@ from typing import Literal
 
 from .places import Place
 
-Outcome = Literal["a", "b"]
+type Outcome = Literal["a", "b"]
 Level = Literal["mean", "a", "b"]
 # A line that reads `self.training`.
-Read = tuple[str, int]
+type Read = tuple[str, int]
 EVERY_READ = frozenset({("*", 0)})
 # A module's path, and which of its calls.
-Call = tuple[str, int]
+type Call = tuple[str, int]
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class PythonWatch:
         if "JUMP_IF" in _instructions(code)[user.f_lasti].opname:
             follower.step(user)  # The test of an `if` is itself what reads the value.
 
-    def _follower(self, frame: FrameType) -> "_Follower":
+    def _follower(self, frame: FrameType) -> _Follower:
         if not isinstance(frame.f_trace, _Follower):
             frame.f_trace = _Follower(self)
             frame.f_trace_opcodes = True
@@ -149,7 +149,7 @@ class _Follower:
         self._locals: dict[str, set[Draw]] = {}
         self._last = ""
 
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> "_Follower":
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> _Follower:
         if event == "opcode":
             if self._watch._generators and self._last.startswith(("CALL", "PRECALL")):
                 self._watch._check_generators(frame)

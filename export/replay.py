@@ -21,7 +21,7 @@ from .taint import arguments_of, is_draw
 from .training_mode import answering_reads
 
 # A site's noise, for a draw of that shape.
-AtPlace = Callable[[Place, Sequence[int]], np.ndarray]
+type AtPlace = Callable[[Place, Sequence[int]], np.ndarray]
 
 
 def replay(probe: Probe, sites: Sites, arrays: Arrays, given: AtPlace) -> Arrays:

@@ -22,7 +22,7 @@ from .primitives import read_primitive
 from .recurrent import RECURRENT, stack
 from .thresholds import Scalar, as_toss, scalar_form
 
-Source = Callable[[Draw, Sequence[int], torch.dtype], Tensor]
+type Source = Callable[[Draw, Sequence[int], torch.dtype], Tensor]
 
 # Written in Python around the calls that we rewrite, which a mode does not see unless it re-enters.
 _ENTERED = {

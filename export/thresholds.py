@@ -10,7 +10,7 @@ import torch
 
 from ..runtime.manifest import Noise
 
-Scalar = Callable[[float], float]
+type Scalar = Callable[[float], float]
 
 _ARITHMETIC: dict[str, Callable[[float, float], float]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv")},

@@ -11,7 +11,7 @@ from ..runtime.arrays import convert
 from ..runtime.images import ImagePreprocessor
 from ..runtime.manifest import ImagePreprocessing, Tensor
 
-Transform = Callable[[Image.Image], Any]
+type Transform = Callable[[Image.Image], Any]
 
 # Wide, tall, small and narrow, with odd margins: where resizing and cropping rules part ways.
 _PROBE_SIZES = ((301, 214), (215, 334), (37, 41), (403, 101))

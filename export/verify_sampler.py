@@ -36,7 +36,7 @@ def verify_sampler(
 
 
 def _verify(
-    bench: "_Bench", marked: Marked, placed: Sequence[Placed], reference: str
+    bench: _Bench, marked: Marked, placed: Sequence[Placed], reference: str
 ) -> tuple[Sampler, list[Check]]:
     manifest, plain = bench.manifest, bench.plain
     assert manifest.sampler is not None
@@ -76,7 +76,7 @@ def _eventful(site: Site) -> Site:
 
 
 def _check_neutral(
-    bench: "_Bench", marked: Marked, sites: Sequence[Site], mode: str, trial: Trial
+    bench: _Bench, marked: Marked, sites: Sequence[Site], mode: str, trial: Trial
 ) -> Check:
     name = f"{SAMPLER} is the plain network given neutral noise"
     held = []

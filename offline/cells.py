@@ -140,7 +140,7 @@ def _from_text(column: pa.Array, decimal: str) -> np.ndarray:
 def _from_json(text: pa.Array) -> np.ndarray:
     try:
         column = pa.array([json.loads(cell or "null") for cell in text.to_pylist()])
-    except (ValueError, OverflowError, RecursionError, pa.ArrowException):
+    except ValueError, OverflowError, RecursionError, pa.ArrowException:
         raise InputError(f"holds {_shown(text)}, which is not a list of numbers") from None
     return _to_numbers(column)
 

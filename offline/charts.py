@@ -12,7 +12,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from .maps import Map
 
-Curves = Mapping[str, Mapping[str, Any]]
+type Curves = Mapping[str, Mapping[str, Any]]
 
 
 def svg(figure: Figure) -> bytes:

@@ -39,9 +39,7 @@ class Cluster:
     threads: int | None
 
 
-def score_on_cluster(
-    cluster: Cluster, bundle: Path, source: Source, job: Job
-) -> Generator[Scored, None, None]:
+def score_on_cluster(cluster: Cluster, bundle: Path, source: Source, job: Job) -> Generator[Scored]:
     """The batches' results, in order. Where a worker is lost, the rest take up its rows."""
     if not (find_spec("ray") and find_spec("pandas")):
         raise DropserveError('--ray needs Ray. In a checkout, run: pip install ".[ray]"')

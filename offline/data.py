@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 # The rows, and in a text file the line of each.
-Chunk = tuple[pa.Table, np.ndarray | None]
+type Chunk = tuple[pa.Table, np.ndarray | None]
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ from .measures import Reservoir, Tally, auroc
 from .page import render
 from .staging import staged_file
 
-Report = dict[str, Any]
-Answers = dict[str, Answer]
+type Report = dict[str, Any]
+type Answers = dict[str, Answer]
 
 
 def evaluate(

@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -19,8 +18,6 @@ from .formats import LABEL
 from .progress import progress_bar
 from .running import bad_row, in_order, run_rows
 from .truth import Target, choose_head, find_target, read_truth
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Group(Generic[Result]):
+class Group[Result]:
     """Rows that ran together."""
 
     # Their indices in the data set, and their inputs.
@@ -69,7 +66,7 @@ class Group(Generic[Result]):
     name: Callable[[int], str]
 
 
-def each_group(
+def each_group[Result](
     title: str,
     model: Model,
     source: Source,

@@ -25,7 +25,7 @@ MAX_TARGETS = 16
 # scikit-learn takes a millisecond to check its arguments, so it is given this many values a call.
 BUFFER_VALUES = 1 << 20
 
-Measures = dict[str, Any]
+type Measures = dict[str, Any]
 
 
 class Reservoir:

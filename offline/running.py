@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from ..runtime.model import Model
 from ..runtime.rows import Arrays
 from .batches import Batch, Plan
 from .feeding import inputs_of
-
-Result = TypeVar("Result")
 
 MAX_DECODERS = 8
 
@@ -27,7 +24,7 @@ def bad_row(plan: Plan, batch: Batch, row: int, cause: object) -> BadRow:
     return BadRow(f"{plan.path}, {plan.name(batch, row)}: {cause}")
 
 
-def run_rows(
+def run_rows[Result](
     model: Model,
     plan: Plan,
     batch: Batch,
@@ -60,9 +57,9 @@ def run_rows(
         yield some, result
 
 
-def in_order(
+def in_order[Result](
     work: Callable[[Batch], Result], batches: Iterable[Batch], plan: Plan, threads: int | None
-) -> Generator[Result, None, None]:
+) -> Generator[Result]:
     """Work a few batches ahead, so that the model waits for neither reading nor writing."""
     cores = threads or os.cpu_count() or 1
     workers = 1 + min(cores, MAX_DECODERS) if plan.match.kind == "image" else 2

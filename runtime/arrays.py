@@ -29,7 +29,7 @@ def as_array(value: Any, spec: Tensor) -> np.ndarray:
         _check_mixture(values, kinds, spec)
     try:
         return np.asarray(value)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise wrong_input(spec, "is not a rectangular array of numbers") from None
 
 

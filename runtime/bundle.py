@@ -34,7 +34,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     path = Path(folder, MANIFEST)
     try:
         fields = json.loads(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         cause = f"it has no {MANIFEST}" if Path(folder).exists() else "there is no such folder"
         raise BundleError(
             f"{folder} is not a bundle: {cause}. `dropserve export` makes one."

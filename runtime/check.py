@@ -14,8 +14,8 @@ from .bundle import read_bundle
 from .onnx_file import is_whole, parse_model, read_model
 from .scope import Scalar, Scope, domain_of
 
-Kind = Literal["random", "training", "unknown", "inert", "allowed", "unused"]
-Verdict = tuple[Kind, str]
+type Kind = Literal["random", "training", "unknown", "inert", "allowed", "unused"]
+type Verdict = tuple[Kind, str]
 
 # Functions that call each other can multiply one node into more places than memory holds.
 MAX_FINDINGS = 100_000

@@ -97,9 +97,9 @@ def _decode(item: object, name: str, record: ImagePreprocessing) -> Image.Image:
         # The caller's own image is left as it was; one that we opened needs no copy.
         upright = ImageOps.exif_transpose(image, in_place=image is not item) or image
         return _convert(upright, name, record)
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         raise InputError(too_large) from None
     except UnidentifiedImageError:
         raise InputError(f"{name} is not a JPEG, PNG or WebP file. Convert it to one.") from None

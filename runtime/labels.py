@@ -10,7 +10,7 @@ from .manifest import Manifest, Output
 from .options import Options
 from .statistics import Estimate
 
-Top = dict[str, np.ndarray]
+type Top = dict[str, np.ndarray]
 
 
 def require_classes(manifest: Manifest, count: object, options: Options | None) -> None:

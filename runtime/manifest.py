@@ -5,17 +5,17 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BATCH = "batch"
 
 Task = Literal["classification", "multilabel", "regression"]
 Precision = Literal["fp32", "fp16", "int8"]
 # The columns of the only input, or of several by their names.
-Columns = tuple[str, ...] | dict[str, tuple[str, ...]]
+type Columns = tuple[str, ...] | dict[str, tuple[str, ...]]
 
 
-def _since_format_2(default: object) -> Any:
-    """A field that is left out at its default, so that a bundle of format 1 keeps its version."""
+def _omitted_at(default: object) -> Any:
+    """A field that is left out at its default, so that an older bundle keeps its version."""
     return Field(default, exclude_if=lambda value: value == default)
 
 
@@ -34,7 +34,7 @@ class Tensor(Record):
     vocabulary: int | None = None
     # For one that indexes tables in another way: the lowest and highest value of each column (the
     # last axis), or of all.
-    ranges: tuple[tuple[int, int] | None, ...] = _since_format_2(())
+    ranges: tuple[tuple[int, int] | None, ...] = _omitted_at(())
 
     @property
     def batch_axis(self) -> int | None:
@@ -52,7 +52,7 @@ class Tensor(Record):
             math.prod(sizes) if BATCH in self.shape and len(sizes) + 1 == len(self.shape) else None
         )
 
-    def column(self, index: int, name: str) -> "Tensor":
+    def column(self, index: int, name: str) -> Tensor:
         """One value of each row, as an input of its own."""
         ranges = self.ranges and (self.ranges[index % len(self.ranges)],)
         return self.model_copy(update={"name": name, "shape": (BATCH,), "ranges": ranges})
@@ -181,7 +181,7 @@ class Fit(Record):
     # Divides each sample's logits.
     temperature: float = 1.0
     # Divides the logits of the samples' mean.
-    mean_temperature: float = _since_format_2(1.0)
+    mean_temperature: float = _omitted_at(1.0)
     # For regression: one for each value of a row, or one for them all.
     noise_variance: tuple[float, ...] = ()
     # The conformal score that gives each coverage from 0.001, in steps of 0.001.
@@ -242,7 +242,7 @@ class Manifest(Record):
         """The outputs that have an `Estimate`. A mean of class indices would say nothing."""
         return [output for output in self.outputs if output.dtype.startswith("float")]
 
-    def as_raw(self) -> "Manifest":
+    def as_raw(self) -> Manifest:
         """The same bundle, with estimates of what its network returns."""
         outputs = tuple(output.model_copy(update={"activation": None}) for output in self.outputs)
         return self.model_copy(update={"outputs": outputs, "calibration": None})

@@ -29,12 +29,12 @@ from .witness import WITNESS, read_witness, require_same_answer
 logger = logging.getLogger("dropserve")
 
 
-def load(path: str | os.PathLike[str], device: str = "auto", threads: int | None = None) -> "Model":
+def load(path: str | os.PathLike[str], device: str = "auto", threads: int | None = None) -> Model:
     """Open a bundle on CUDA where there is a GPU, otherwise on the CPU: see `Model.device`."""
     return open_bundle(read_bundle(path), device, threads, path)
 
 
-def open_bundle(bundle: Bundle, device: str, threads: int | None, path: object) -> "Model":
+def open_bundle(bundle: Bundle, device: str, threads: int | None, path: object) -> Model:
     """`load`, for a bundle that is already in memory. `path` names it in messages."""
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise InputError("threads must be a whole number above zero.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from .manifest import Manifest, Tensor
 
-Arrays = dict[str, np.ndarray]
+type Arrays = dict[str, np.ndarray]
 
 
 def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:

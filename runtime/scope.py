@@ -36,7 +36,7 @@ class Scope:
     # The optional arguments that the call left out.
     omitted: frozenset[str] = frozenset()
 
-    def inside_graph(self, graph: onnx.GraphProto) -> "Scope":
+    def inside_graph(self, graph: onnx.GraphProto) -> Scope:
         values = {tensor.name: self._scalar(tensor) for tensor in graph.initializer}
         values |= {sparse.values.name: None for sparse in graph.sparse_initializer}
         # An initializer that is also an input is only a default, which a caller can override.
@@ -44,7 +44,7 @@ class Scope:
         values |= {name: None for node in graph.node for name in node.output}
         return replace(self, values=self.values.new_child(values))
 
-    def inside_call(self, call: NodeProto, function: onnx.FunctionProto) -> "Scope":
+    def inside_call(self, call: NodeProto, function: onnx.FunctionProto) -> Scope:
         values: dict[str, Scalar | None] = {}
         for index, name in enumerate(function.input):
             if self.has_input(call, index):
@@ -116,6 +116,6 @@ class Scope:
             return None
         try:
             value = numpy_helper.to_array(tensor, str(self.folder)).item()
-        except (KeyError, OSError, TypeError, ValueError, onnx.checker.ValidationError):
+        except KeyError, OSError, TypeError, ValueError, onnx.checker.ValidationError:
             return None
         return value if isinstance(value, Scalar) else None

@@ -44,7 +44,7 @@ class Estimate:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in values.items() if value is not None}
 
-    def rows(self, output: Output, rows: slice) -> "Estimate":
+    def rows(self, output: Output, rows: slice) -> Estimate:
         """The estimate of those rows alone. `output` must have a batch axis."""
         cut = {n: a[row_index(row_axis(output, n), rows)] for n, a in self.arrays().items()}
         if "samples" in cut:

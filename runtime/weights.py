@@ -21,7 +21,7 @@ _RAW_DATA = onnx.TensorProto.RAW_DATA_FIELD_NUMBER
 _NUMBER, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
-Part = bytes | memoryview
+type Part = bytes | memoryview
 
 
 def without_weights(content: bytes) -> onnx.ModelProto:

@@ -14,7 +14,7 @@ WITNESS = "witness.npz"
 _TOLERANCE = {"fp32": 0.01, "fp16": 0.1, "int8": 0.25}
 _KEPT_VALUES = 4096
 
-Run = Callable[[Arrays], Sequence[np.ndarray]]
+type Run = Callable[[Arrays], Sequence[np.ndarray]]
 
 
 def make_witness(run: Run, manifest: Manifest, sizes: Mapping[str, int]) -> bytes | None:

@@ -31,7 +31,7 @@ class Job:
     rows: int
     # Input elements, times samples.
     work: int
-    answer: "asyncio.Future[Answer]" = field(default_factory=asyncio.Future)
+    answer: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
     queued: float = field(default_factory=perf_counter)
     started: bool = False
 

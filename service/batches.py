@@ -11,8 +11,8 @@ from ..runtime.rows import Arrays, count_rows, join_rows, row_index, take_rows
 from ..runtime.statistics import Estimate
 
 # By output name: an array of the plain network, or an `Estimate`.
-Answer = Mapping[str, Any]
-Steps = Generator[None, None, Sequence[Answer]]
+type Answer = Mapping[str, Any]
+type Steps = Generator[None, None, Sequence[Answer]]
 
 
 def predict(model: Model, requests: Sequence[Arrays], most_rows: int) -> Steps:

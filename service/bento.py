@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import bentoml
 from bentoml.exceptions import BentoMLException
@@ -32,7 +32,7 @@ from .startup import require_servable, worker_device
 logger = logging.getLogger("dropserve")
 
 # A string is a tag in BentoML's model store, and a path is a bundle's folder.
-Source: TypeAlias = str | BentoModel | os.PathLike[str]
+type Source = str | BentoModel | os.PathLike[str]
 
 # These label metrics by raw path, and keep a timer for a minute after every request. Our own
 # metrics and time limit take their place.
@@ -48,7 +48,7 @@ def create_service(
     limits: Limits | None = None,
     api_key: str | None = None,
     **config: Any,
-) -> "Service":
+) -> Service:
     """Build the service. A mapping names its bundles; `config` goes to `bentoml.service`."""
     if "path_prefix" in config:
         raise StartError("path_prefix is not supported: let a proxy add the prefix.")

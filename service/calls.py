@@ -35,7 +35,7 @@ class Call:
     options: Options | None
     top: int | None
     truncate: bool
-    encode: Callable[["Call", Answer], Reply]
+    encode: Callable[[Call, Answer], Reply]
 
     @property
     def raw(self) -> bool:

@@ -22,7 +22,7 @@ class Load:
         self.held_bytes = 0
         self._sweeper: asyncio.Task[None] | None = None
 
-    def add(self, exchange: "Exchange") -> None:
+    def add(self, exchange: Exchange) -> None:
         self.exchanges.add(exchange)
         if self._sweeper is None or self._sweeper.done():
             self._sweeper = asyncio.create_task(self._sweep())

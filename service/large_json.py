@@ -22,7 +22,7 @@ def read_with_arrays(text: bytes) -> dict[str, Any] | None:
     try:
         request = _read(Parser().parse(text), (), arrays)
         rest = orjson.dumps(request, default=lambda array: None)
-    except (ValueError, TypeError, RuntimeError):
+    except ValueError, TypeError, RuntimeError:
         return None
     # simdjson would flatten a list that stands among a row's numbers, so every list is counted.
     lists = rest.count(b"[") + sum(sum(accumulate((1, *a.shape[:-1]), mul)) for a in arrays)

@@ -17,7 +17,7 @@ COMMAND = (sys.executable, "-P", "-c", _MAIN)
 @dataclass(frozen=True)
 class LocalServer:
     url: str
-    process: "subprocess.Popen[str]"
+    process: subprocess.Popen[str]
 
 
 @contextmanager

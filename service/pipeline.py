@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.types import Receive, Scope
 
@@ -17,8 +17,7 @@ from .errors import Refusal, as_refusal, message_of, overloaded
 from .exchange import Exchange, Load
 from .settings import MIB, Limits
 
-Decode = Callable[[Exchange, bytes], Call]
-Result = TypeVar("Result")
+type Decode = Callable[[Exchange, bytes], Call]
 
 # Below these, handing work to a thread would cost more than doing it on the event loop.
 INLINE_JSON_BYTES = 32 << 10
@@ -110,5 +109,7 @@ def _expired(exchange: Exchange, *, started: bool) -> Refusal:
     return Refusal(504, f"The request took more than {limit}. Ask for fewer rows or samples.")
 
 
-async def _in_thread(pool: ThreadPoolExecutor, work: Callable[..., Result], *args: Any) -> Result:
+async def _in_thread[Result](
+    pool: ThreadPoolExecutor, work: Callable[..., Result], *args: Any
+) -> Result:
     return await asyncio.get_running_loop().run_in_executor(pool, work, *args)

@@ -15,7 +15,7 @@ from .served import Served
 from .settings import Limits
 from .tensors import BYTES, DATATYPES, DTYPES
 
-Schema = dict[str, Any]
+type Schema = dict[str, Any]
 
 OBJECT: Schema = {"type": "object"}
 _TEXT: Schema = {"type": "string"}

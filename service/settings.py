@@ -4,14 +4,12 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..errors import DropserveError
 
 API_KEY_VARIABLE = "DROPSERVE_API_KEY"
 MIB = 1 << 20
-
-Source = TypeVar("Source")
 
 
 class StartError(DropserveError):
@@ -64,7 +62,7 @@ def api_key_from_environment() -> str | None:
     return None if key is None else key.strip()
 
 
-def by_name(named: Iterable[tuple[str, Source]]) -> dict[str, Source]:
+def by_name[Source](named: Iterable[tuple[str, Source]]) -> dict[str, Source]:
     bundles: dict[str, Source] = {}
     for name, source in named:
         if name in ("", ".", "..") or "/" in name or not name.isprintable():

@@ -22,7 +22,7 @@ def with_image_processor(source: Source, model: Any, name: str) -> Source:
         processor = transformers.AutoImageProcessor.from_pretrained(
             name, backend="pil", trust_remote_code=False
         )
-    except (OSError, ValueError):
+    except OSError, ValueError:
         source = without_preprocessing(source, f"{name} has no image processor")
         size = getattr(model.config, "image_size", None)
         size = (size, size) if isinstance(size, int) else size and tuple(size)

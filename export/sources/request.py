@@ -69,7 +69,7 @@ def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
         literal = value.title() if value.lower() in ("true", "false") else value
         try:
             arguments[key] = ast.literal_eval(literal)
-        except (ValueError, SyntaxError, TypeError):
+        except ValueError, SyntaxError, TypeError:
             arguments[key] = value
     return arguments
 

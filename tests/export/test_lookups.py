@@ -48,7 +48,7 @@ def test_an_index_is_refused_exactly_where_torch_refuses_it(way, tmp_path):
             x[1, column] = value
             try:
                 expected = model(x).detach()
-            except (IndexError, RuntimeError):
+            except IndexError, RuntimeError:
                 with pytest.raises(InputError, match="holds an index outside"):
                     bundle.predict(x)
             else:

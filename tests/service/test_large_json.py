@@ -25,9 +25,11 @@ def same(found, expected):
         leaves = np.array(expected, object).ravel()
         return found.tolist() == expected and not any(type(leaf) is bool for leaf in leaves)
     if isinstance(found, dict):
-        return list(found) == list(expected) and all(map(same, found.values(), expected.values()))
+        return list(found) == list(expected) and all(
+            map(same, found.values(), expected.values(), strict=True)
+        )
     if isinstance(found, list):
-        return len(found) == len(expected) and all(map(same, found, expected))
+        return len(found) == len(expected) and all(map(same, found, expected, strict=True))
     return type(found) is type(expected) and found == expected
 
 
