@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,19 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4
 # A run with bound inputs reports its failure as a plain RuntimeError.
 _FAILURES = (state.Fail, state.InvalidArgument, state.RuntimeException, RuntimeError)
+
+
+class Stop:
+    """Lets another thread end the runs that are given it: they raise `TimeoutError`.
+
+    ONNX Runtime looks at it between nodes, so the node in progress finishes first.
+    """
+
+    def __init__(self) -> None:
+        self.options = ort.RunOptions()
+
+    def set(self) -> None:
+        self.options.terminate = True
 
 
 class Session:
@@ -75,13 +89,15 @@ class Session:
             n.op_type for part in parts if part.ep_name == _CPU for n in part.get_nodes()
         )
 
-    def run(self, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    def run(self, feeds: Mapping[str, np.ndarray], stop: Stop | None = None) -> list[np.ndarray]:
         try:
-            return self._session.run(self.outputs, feeds)
+            return self._session.run(self.outputs, feeds, stop and stop.options)
         except _FAILURES as error:
             raise _explain(error) from error
 
-    def run_bound(self, feeds: Mapping[str, Any], *, to_host: bool = False) -> dict[str, Any]:
+    def run_bound(
+        self, feeds: Mapping[str, Any], stop: Stop | None = None, *, to_host: bool = False
+    ) -> dict[str, Any]:
         """From arrays or OrtValues to OrtValues, which stay on the device unless `to_host`."""
         binding = self._session.io_binding()
         place = CPU if to_host else self.device
@@ -93,10 +109,23 @@ class Session:
                     binding.bind_ortvalue_input(name, value)
             for name in self.outputs:
                 binding.bind_output(name, place.kind, place.index)
-            self._session.run_with_iobinding(binding)
+            self._session.run_with_iobinding(binding, stop and stop.options)
         except _FAILURES as error:
             raise _explain(error) from error
         return dict(zip(self.outputs, binding.get_outputs(), strict=True))
+
+    def release(self) -> None:
+        """Give back the memory that past runs took, but for blocks in which an output still lives.
+
+        An arena shrinks only at the end of a run, and a large run's own outputs would pin its
+        largest blocks. So this is a run of its own, which stops before its first node.
+        """
+        stop, binding = Stop(), self._session.io_binding()
+        stop.options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        stop.set()
+        binding.bind_output(self.outputs[0])
+        with suppress(*_FAILURES):
+            self._session.run_with_iobinding(binding, stop.options)
 
 
 def _open(graph: bytes, options: Any, device: Device) -> Any:
@@ -117,6 +146,8 @@ def _open(graph: bytes, options: Any, device: Device) -> Any:
 
 
 def _explain(error: Exception) -> Exception:
+    if "terminate flag" in str(error):
+        return TimeoutError("The run was stopped.")
     # What follows the last C++ signature is the cause; what precedes it names build paths.
     parts = re.split(r"Status Message: |\.(?:cc|h|cu):\d+ .*?\)(?: const)? ", str(error))
     cause = parts[-1].strip()
