@@ -149,7 +149,9 @@ class Tally:
         self._flush()
         top, wrong = kept.pop("top").astype(np.float64), kept.pop("wrong")
         found: Measures = {n: self._sums[n] / self.positions for n in ("accuracy", "nll", "brier")}
-        accuracy, confidence = calibration_curve(~wrong, top, pos_label=True, n_bins=BINS)
+        accuracy, confidence = calibration_curve(
+            ~wrong, top, pos_label=True, n_bins=BINS, strategy="uniform"
+        )
         counts = np.bincount(np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], top))
         counts = counts[counts > 0]
         found["ece"] = np.average(np.abs(accuracy - confidence), weights=counts)

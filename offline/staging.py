@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError
+from ..runtime.permissions import inherit
 
 
 @contextmanager
@@ -19,6 +20,7 @@ def staged_file(destination: Path) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix=".dropserve-", dir=nearest) as work:
             yield Path(work, "partial")
             target.parent.mkdir(parents=True, exist_ok=True)
+            inherit(target, Path(work, "partial"))
             Path(work, "partial").replace(target)
     except OSError as error:
         raise InputError(f"{destination} cannot be written: {error.strerror or error}.") from None

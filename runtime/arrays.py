@@ -2,6 +2,7 @@
 
 import struct
 from functools import reduce
+from numbers import Real
 from operator import iadd
 from typing import Any
 
@@ -28,9 +29,16 @@ def as_array(value: Any, spec: Tensor) -> np.ndarray:
             return np.frombuffer(struct.pack(f"{len(values)}d", *values)).reshape(shape)
         _check_mixture(values, kinds, spec)
     try:
-        return np.asarray(value)
-    except ValueError, TypeError:
+        array = np.asarray(value)
+        return _with_gaps(array) if array.dtype == object and not spec.finite else array
+    except ValueError, TypeError, OverflowError:
         raise wrong_input(spec, "is not a rectangular array of numbers") from None
+
+
+def _with_gaps(array: np.ndarray) -> np.ndarray:
+    """JSON has no NaN, so null is how a missing value arrives."""
+    kinds = set(map(type, array.flat)) - {type(None)}
+    return array.astype(np.float64) if all(issubclass(k, Real | np.bool_) for k in kinds) else array
 
 
 def _flatten(values: list[Any]) -> tuple[list[Any], set[type], list[int] | None]:

@@ -1,5 +1,6 @@
 """Read and write bundles. A reader trusts only bytes that match the manifest's hashes."""
 
+import errno
 import hashlib
 import json
 import os
@@ -15,10 +16,12 @@ from pydantic import ValidationError
 
 from ..errors import BundleError
 from .manifest import FORMAT_VERSION, Manifest
+from .permissions import inherit
 
 MANIFEST = "manifest.json"
 PLAIN = "model.onnx"
 SAMPLER = "sampler.onnx"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(frozen=True)
@@ -121,18 +124,34 @@ def staged(destination: str | os.PathLike[str]) -> Iterator[Path]:
     except OSError as error:
         raise BundleError(f"Cannot write in {nearest}: {error.strerror}.") from None
     new, old = work / "new", work / "old"
+    written = False
     try:
         new.mkdir()
         yield new
-        _require_replaceable(target)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.exists():
-            target.rename(old)
-        new.rename(target)
+        written = True
+        _swap(new, target, old)
+    except OSError as error:
+        # The block also runs the user's code, whose errors are its own. NumPy's have no number.
+        if written or error.errno in _NO_ROOM or not shutil.disk_usage(work).free:
+            cause = error.strerror or error
+            raise BundleError(f"{destination} cannot be written: {cause}.") from None
+        raise
     finally:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(work)
+
+
+def _swap(new: Path, target: Path, old: Path) -> None:
+    _require_replaceable(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists():
+        for path in new.iterdir():
+            namesake = target / path.name
+            inherit(namesake if namesake.exists() else target / PLAIN, path)
+        inherit(target, new)
+        target.rename(old)
+    new.rename(target)
 
 
 def _require_replaceable(target: Path) -> None:

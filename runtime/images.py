@@ -11,6 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..errors import InputError
 from .manifest import ImagePreprocessing
+from .pixels import has_deep_colour, model_pixels
 
 FORMATS = ("JPEG", "PNG", "WEBP")
 MAX_PIXELS = 80_000_000
@@ -94,9 +95,10 @@ def _decode(item: object, name: str, record: ImagePreprocessing) -> Image.Image:
             raise InputError(too_large)
         if not image.width * image.height:
             raise InputError(f"{name} has no pixels.")
+        deep_colour = has_deep_colour(image)
         # The caller's own image is left as it was; one that we opened needs no copy.
         upright = ImageOps.exif_transpose(image, in_place=image is not item) or image
-        return _convert(upright, name, record)
+        return model_pixels(upright, name, record, deep_colour=deep_colour)
     except InputError, MemoryError:
         raise
     except Image.DecompressionBombError, Image.DecompressionBombWarning:
@@ -127,22 +129,6 @@ def _open(item: object, name: str) -> Image.Image:
         f"{name} is of type {type(item).__name__}. Pass a file's bytes, a pathlib.Path or a "
         "Pillow image."
     )
-
-
-def _convert(image: Image.Image, name: str, record: ImagePreprocessing) -> Image.Image:
-    # Pillow converts deep grey by clipping at 255, which would turn the picture white.
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise InputError(
-            f"{name} has 32-bit pixels, whose range is not known. Convert it to 8 or 16 bits."
-        )
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if record.alpha == "white":
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    mode = "L" if len(record.mean) == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)
 
 
 def _resized(height: int, width: int, record: ImagePreprocessing) -> tuple[int, int]:

@@ -55,26 +55,43 @@ def _among(message: Message, number: int, parts: list[Part]) -> list[Part]:
 def _cut(content: bytes, start: int, stop: int, path: Sequence[int]) -> bytes:
     """A message, in which each large field at the end of `path` has become its place."""
     parts: list[Part] = []
-    place = b""
+    place, first, copied = b"", start, start
     while start < stop:
-        tag, body = _read_number(content, start)
-        if tag & 7 == _SIZED:
-            size, body = _read_number(content, body)
-        elif tag & 7 == _NUMBER:
-            size = _read_number(content, body)[1] - body
-        else:
-            size = _FIXED_SIZES.get(tag & 7, stop)
-        if body + size > stop:
-            raise DecodeError("A field passes the end of its message.")
-        if tag >> 3 != path[0] or size < LARGE_BYTES:
-            parts.append(content[start : body + size])
-        elif path[1:]:
-            parts += _field(path[0], [_cut(content, body, body + size, path[1:])])
-        else:
-            place = _place(body, size)
-        start = body + size
+        tag, body, end = _read_field(content, start, stop)
+        if tag == path[0] << 3 | _SIZED and end - body >= LARGE_BYTES:
+            parts.append(content[copied:start])
+            copied = end
+            if path[1:]:
+                parts += _field(path[0], [_cut(content, body, end, path[1:])])
+            else:
+                place = _place(body, end - body)
+        start = end
+    rest = b"".join([*parts, content[copied:stop]])
+    if place and _has_other_data(rest):
+        return content[first:stop]
     # Last, so that it overrules a tensor which says that its data is not external.
-    return b"".join([*parts, place])
+    return rest + place
+
+
+def _has_other_data(rest: bytes) -> bool:
+    """Which of a tensor's two contents counts is for protobuf and the runtime to say."""
+    tensor = onnx.TensorProto.FromString(rest)
+    return bool(tensor.HasField("raw_data") or tensor.external_data or tensor.data_location)
+
+
+def _read_field(content: bytes, start: int, stop: int) -> tuple[int, int, int]:
+    """A field's tag, and where its value begins and ends."""
+    tag, body = _read_number(content, start)
+    if tag & 7 == _SIZED:
+        size, body = _read_number(content, body)
+    elif tag & 7 == _NUMBER:
+        size = _read_number(content, body)[1] - body
+    else:
+        size = _FIXED_SIZES.get(tag & 7, stop)
+    # No field has the number 0, so a file that ends in zeros is not stepped through.
+    if tag < 8 or body + size > stop:
+        raise DecodeError("A field has no number, or passes the end of its message.")
+    return tag, body, body + size
 
 
 def _place(offset: int, length: int) -> bytes:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw
 from sourcing import encoded, picture
 
 from dropserve import InputError
@@ -57,6 +57,70 @@ def test_every_pixel_format_becomes_its_colour(file, colour):
 
 def test_transparency_lies_over_white_where_the_source_does_that():
     assert (pixels(encoded(flat("RGBA", (10, 200, 30, 0))), alpha="white") == 255).all()
+
+
+RAMP = np.linspace(0, 1, 96).reshape(8, 12)
+
+
+def deep(most):
+    return Image.fromarray((RAMP * most).astype(np.uint16))
+
+
+def deep_colour(most):
+    """Pillow cannot write 16 bits of colour."""
+    rows = (RAMP * most).repeat(3, axis=1).astype(">u2")
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 12, 8, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)),
+        b"IEND",
+    ]
+    framed = (struct.pack(f">I{len(c)}sI", len(c) - 4, c, zlib.crc32(c)) for c in chunks)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+
+
+def test_16_bits_that_hold_8_are_what_pillow_makes_of_them():
+    assert (pixels(encoded(deep(255))) == np.asarray(deep(255).convert("RGB"))).all()
+    assert pixels(encoded(deep(255))).max() == 255
+
+
+def test_16_bits_that_are_all_used_keep_their_shades():
+    for file in encoded(deep(65535)), deep_colour(65535):
+        np.testing.assert_allclose(pixels(file)[..., 0], RAMP * 255, atol=1)
+    assert (pixels(encoded(flat("I;16", 9 * 257))) == 9).all()
+
+
+def test_16_bits_whose_white_is_unknown_are_refused():
+    greys = [encoded(deep(2**bits - 1)) for bits in (10, 12, 14)]
+    for file in *greys, deep_colour(255), deep_colour(4095):
+        with pytest.raises(InputError, match="which value is white"):
+            pixels(file)
+
+
+def drawing(mode, ground, ink):
+    image = Image.new(mode, (600, 400), ground)
+    ImageDraw.Draw(image).line((20, 20, 500, 380), ink, 3)
+    return image
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        drawing("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)),
+        drawing("RGBA", (255, 255, 255, 0), (255, 255, 255, 200)),
+        drawing("RGBA", (0, 0, 0, 0), (0, 0, 0, 255)).quantize(),
+        drawing("LA", (0, 0), (0, 255)),
+    ],
+)
+def test_a_drawing_that_would_vanish_with_its_transparency_is_refused(image):
+    with pytest.raises(InputError, match="drawn in its transparency"):
+        pixels(encoded(image))
+
+
+def test_a_drawing_that_outlives_its_transparency_is_kept():
+    black = drawing("RGBA", (0, 0, 0, 0), (0, 0, 0, 255))
+    assert np.ptp(pixels(encoded(black), alpha="white"))
+    red = drawing("RGBA", (0, 0, 0, 0), (200, 0, 0, 255))
+    np.testing.assert_array_equal(pixels(encoded(red)), pixels(red.convert("RGB")))
 
 
 @pytest.mark.parametrize("format", ["PNG", "WEBP", "JPEG"])
