@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import (
     BundleError,
     DeviceError,
+    DeviceLostError,
     DropserveError,
     ExportError,
     InputError,
@@ -24,6 +25,7 @@ _HOMES = {"check": "check", "load": "model", "Model": "model", "Estimate": "stat
 __all__ = [
     "BundleError",
     "DeviceError",
+    "DeviceLostError",
     "DropserveError",
     "Estimate",
     "ExportError",

@@ -21,6 +21,10 @@ class DeviceError(DropserveError):
     """The device cannot run the model."""
 
 
+class DeviceLostError(DeviceError):
+    """The device can run nothing more in this process. Only a new process gets it back."""
+
+
 class InputError(DropserveError, ValueError):
     """An input or an option is not what the model takes."""
 

@@ -81,7 +81,9 @@ class Batcher:
         pace: Pace,
         patience: float,
         labels: tuple[str, str],
+        on_error: Callable[[Exception], None] | None = None,
     ) -> None:
+        self._on_error = on_error
         self._start, self._pace, self._patience = start, pace, patience
         self._jobs: list[Job] = []
         self._batches: dict[Job, Batch] = {}
@@ -144,6 +146,8 @@ class Batcher:
 
     def _settle(self, batch: Batch, outcome: Sequence[Answer] | Exception) -> None:
         if isinstance(outcome, Exception):
+            if self._on_error:
+                self._on_error(outcome)
             for job in batch.jobs:
                 self._batches.pop(job, None)
                 # Which of several is at fault is not known, so each runs again, alone.

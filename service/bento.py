@@ -4,10 +4,10 @@ import asyncio
 import gc
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,11 @@ from starlette.types import Message
 
 from ..runtime.bundle import copy_bundle, read_bundle
 from . import native
+from .access import Access
 from .bodies import parse_object, to_json
 from .catalog import Catalog
 from .pipeline import Pipeline
+from .retiring import retire
 from .routes import Routes
 from .settings import Limits, Settings, StartError, api_key_from_environment, by_name, name_of
 from .startup import require_servable, worker_device
@@ -47,6 +49,7 @@ def create_service(
     uncertainty: bool = True,
     limits: Limits | None = None,
     api_key: str | None = None,
+    allow_unauthenticated: bool = False,
     **config: Any,
 ) -> Service:
     """Build the service. A mapping names its bundles; `config` goes to `bentoml.service`."""
@@ -61,7 +64,7 @@ def create_service(
     }
     key = api_key_from_environment() if api_key is None else api_key
     settings = Settings(device, threads, uncertainty, limits or Limits(), key)
-    return build_service(sources, settings, name=name, **config)
+    return build_service(sources, settings, Access(key, allow_unauthenticated), name=name, **config)
 
 
 def save_bundle(folder: str | os.PathLike[str], name: str | None = None) -> bentoml.Tag:
@@ -86,6 +89,9 @@ class Service(bentoml.Service):
 
     pipeline: Pipeline
     settings: Settings
+    access: Access
+    # Begins to load the models, unless that has begun.
+    load: Callable[[], None]
 
     def to_asgi(self, is_main: bool = True) -> Starlette:
         app = super().to_asgi(is_main)
@@ -96,7 +102,7 @@ class Service(bentoml.Service):
         # The last makes BentoML's request context, which our routes do not use.
         app.user_middleware = [
             *kept[:-1],
-            Middleware(Routes, self.pipeline, self.settings),
+            Middleware(Routes, self.pipeline, self.settings, self.access),
             kept[-1],
         ]
         # No spelling of a path may reach an API around our limits.
@@ -117,7 +123,12 @@ class Service(bentoml.Service):
 
 
 def build_service(
-    sources: Mapping[str, BentoModel | os.PathLike[str]], settings: Settings, **config: Any
+    sources: Mapping[str, BentoModel | os.PathLike[str]],
+    settings: Settings,
+    access: Access,
+    *,
+    supervised: bool = False,
+    **config: Any,
 ) -> Service:
     catalog = Catalog()
     pipeline = Pipeline(catalog, settings.limits)
@@ -128,6 +139,25 @@ def build_service(
             for name, s in sources.items()
         }
 
+    def leave(message: str) -> None:
+        logger.error("%s", message)
+        # Without an index no launcher began this process, and it is not ours to end.
+        if bentoml.server_context.worker_index is not None:
+            retire(supervised=supervised)
+
+    def after_loading(loaded: Future[None]) -> None:
+        if error := loaded.exception():
+            leave(str(error))
+
+    @cache
+    def load() -> None:
+        # Collections then skip the libraries' objects, which shortens the slowest replies.
+        gc.freeze()
+        device = worker_device(settings.device, (bentoml.server_context.worker_index or 1) - 1)
+        catalog.loaded.add_done_callback(after_loading)
+        catalog.lost.add_done_callback(lambda lost: leave(f"The device is lost. {lost.result()}"))
+        catalog.start(folders(), replace(settings, device=device))
+
     class Dropserve:
         """Predictions and their uncertainty, from checked ONNX bundles."""
 
@@ -137,11 +167,7 @@ def build_service(
             require_servable(folders().values(), settings.device)
 
         def __init__(self) -> None:
-            # Collections then skip the libraries' objects, which shortens the slowest replies.
-            gc.freeze()
-            device = worker_device(settings.device, (bentoml.server_context.worker_index or 1) - 1)
-            catalog.loaded.add_done_callback(_log_failure)
-            catalog.start(folders(), replace(settings, device=device))
+            load()
 
         @bentoml.on_shutdown
         def unload(self) -> None:
@@ -151,7 +177,7 @@ def build_service(
             return catalog.ready
 
         async def __is_alive__(self) -> bool:
-            return catalog.ready or not catalog.loaded.done()
+            return catalog.alive
 
         predict = _api(pipeline, "predict", native.PREDICT_FIELDS)
         if settings.uncertainty:
@@ -160,6 +186,7 @@ def build_service(
     config.setdefault("logging", {"access": {"enabled": False}})
     service = bentoml.service(service_class=Service, **config)(Dropserve)
     service.pipeline, service.settings = pipeline, settings
+    service.access, service.load = access, load
     service.models += [source for source in sources.values() if isinstance(source, BentoModel)]
     return service
 
@@ -182,8 +209,3 @@ def _api(pipeline: Pipeline, name: str, fields: tuple[str, ...]) -> Any:
     definitions: dict[str, Any] = {f: (Any, ... if f == "inputs" else None) for f in fields}
     spec = create_model(name, __config__=ConfigDict(extra="forbid"), **definitions)
     return bentoml.api(input_spec=spec)(method)
-
-
-def _log_failure(loaded: Future[None]) -> None:
-    if error := loaded.exception():
-        logger.error("%s", error)

@@ -4,10 +4,11 @@ import gc
 import logging
 import threading
 from collections.abc import Hashable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from pathlib import Path
 
-from ..errors import BundleError, DropserveError, InputError
+from ..errors import BundleError, DeviceLostError, DropserveError, InputError
 from ..runtime.bundle import copy_bundle, read_manifest, staged, version_of
 from ..runtime.model import load
 from . import metrics
@@ -28,11 +29,25 @@ class Catalog:
         self.loaded: Future[None] = Future()
         # A running future cannot be cancelled by a request that tires of waiting for it.
         self.loaded.set_running_or_notify_cancel()
+        # Holds the error with which the device was lost. Nothing is served after that.
+        self.lost: Future[DeviceLostError] = Future()
         self._stopped = threading.Event()
 
     @property
     def ready(self) -> bool:
-        return bool(self.models)
+        return bool(self.models) and not self._stopped.is_set()
+
+    @property
+    def alive(self) -> bool:
+        """Ready, or still loading."""
+        return not self.loaded.done() or self.ready
+
+    def notice(self, error: Exception) -> None:
+        """Take any error of a run or a load, on any thread."""
+        if isinstance(error, DeviceLostError):
+            self._stopped.set()
+            with suppress(InvalidStateError):
+                self.lost.set_result(error)
 
     def start(self, folders: Mapping[str, Path], settings: Settings) -> None:
         self._folders, self._settings = folders, settings
@@ -77,7 +92,8 @@ class Catalog:
 
     def _load(self, name: str, folder: Path) -> Served:
         settings = self._settings
-        served = Served(name, load(folder, settings.device, settings.threads), settings)
+        model = load(folder, settings.device, settings.threads)
+        served = Served(name, model, settings, self.notice)
         if not served.trial.outputs:
             logger.warning("%s is not warmed: it ran on none of the made-up inputs.", name)
         return served
@@ -87,7 +103,7 @@ class Catalog:
             return self._load(name, self._folders[name])
         except Exception as error:
             spares = self._settings.spares
-            if spares is None or not (spares / name).exists():
+            if isinstance(error, DeviceLostError) or spares is None or not (spares / name).exists():
                 raise
             logger.error("Serving the last good version of %s. %s", name, error)
             return self._load(name, spares / name)
@@ -96,6 +112,9 @@ class Catalog:
         old = self.models[name].version
         try:
             new = self._load(name, self._folders[name])
+        except DeviceLostError as error:
+            self.notice(error)
+            return
         except Exception as error:
             logger.error("Refused the replacement of %s; %s still serves. %s", name, old, error)
             metrics.RELOADS.labels(name, "refused").inc()

@@ -5,7 +5,7 @@ import re
 import traceback
 from collections.abc import Iterable
 
-from ..errors import DeviceError, InputError, UncertaintyUnavailableError
+from ..errors import DeviceError, DeviceLostError, InputError, UncertaintyUnavailableError
 
 logger = logging.getLogger("dropserve")
 
@@ -27,6 +27,11 @@ def overloaded(cause: str) -> Refusal:
     return Refusal(503, f"The server is overloaded: {cause}. Try again shortly.", retry_after="1")
 
 
+def device_lost() -> Refusal:
+    message = "This worker lost its device, and is being replaced. Try again shortly."
+    return Refusal(503, message, retry_after="1", connection="close")
+
+
 def too_large(found: str, limit: int | str, flag: str) -> Refusal:
     limit = f"{limit:,}" if isinstance(limit, int) else limit
     return Refusal(413, f"{found}, and the limit is {limit}. Ask for less, or raise --max-{flag}.")
@@ -43,6 +48,8 @@ def as_refusal(error: Exception) -> Refusal:
         return error
     if isinstance(error, InputError):
         return Refusal(400, str(error))
+    if isinstance(error, DeviceLostError):
+        return device_lost()
     if isinstance(error, UncertaintyUnavailableError):
         # The reason was written at export, and may name the model's source files.
         return Refusal(400, _FOLDERS.sub("", str(error)))

@@ -20,7 +20,19 @@ SWAGGER_PAGE = b"""<!DOCTYPE html>
 <div id="page"></div>
 <script src="./static_content/swagger-ui-bundle.js"></script>
 <script>
+// Only the key's holder is told of the models, so the description is fetched again with it.
+let key;
+const authorize = (original, system) => (given) => {
+  key = given.key.value;
+  original(given);
+  system.specActions.download("./docs.json");
+};
 SwaggerUIBundle({
+  plugins: [() => ({statePlugins: {auth: {wrapActions: {authorize}}}})],
+  requestInterceptor: (request) => {
+    if (key && request.loadSpec) request.headers.Authorization = `Bearer ${key}`;
+    return request;
+  },
   url: "./docs.json", dom_id: "#page", validatorUrl: null, tryItOutEnabled: true,
   defaultModelsExpandDepth: -1, syntaxHighlight: false,
 });
@@ -31,6 +43,7 @@ SwaggerUIBundle({
 _ERRORS = {
     400: "The request is wrong; the message says how.",
     401: "The API key is missing or wrong.",
+    403: "The server has no API key, and was not called on loopback.",
     404: "There is no such model or version.",
     408: "The body did not arrive in time.",
     413: "The request or its reply is past a limit.",
@@ -52,7 +65,16 @@ def describe(models: Sequence[Served], settings: Settings) -> dict[str, Any]:
         paths[f"/{path}z"] = _page("operations", summary, None, secured=False)
     paths["/metrics"] = _page("operations", "Prometheus metrics", None)
 
-    about = "\n\n".join(map(_signature, models))
+    return _document("\n\n".join(map(_signature, models)), paths, settings)
+
+
+def describe_locked(reason: str, settings: Settings) -> dict[str, Any]:
+    """For a caller who may not use the models: nothing of them, and Swagger's box for the key."""
+    advice = " Press Authorize to see the models." if settings.api_key else ""
+    return _document(reason + advice, {}, settings)
+
+
+def _document(about: str, paths: dict[str, Any], settings: Settings) -> dict[str, Any]:
     description: dict[str, Any] = {
         "openapi": "3.0.3",
         "info": {"title": "dropserve", "version": version("dropserve"), "description": about},

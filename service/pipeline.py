@@ -13,7 +13,7 @@ from . import metrics
 from .bodies import decompress, to_json
 from .calls import Call, Reply
 from .catalog import Catalog
-from .errors import Refusal, as_refusal, message_of, overloaded
+from .errors import Refusal, as_refusal, device_lost, message_of, overloaded
 from .exchange import Exchange, Load
 from .settings import MIB, Limits
 
@@ -39,6 +39,7 @@ class Pipeline:
         self.catalog, self._limits, self._load = catalog, limits, Load()
         self._decoders = ThreadPoolExecutor(CODEC_THREADS, "decode")
         self._encoders = ThreadPoolExecutor(CODEC_THREADS, "encode")
+        catalog.lost.add_done_callback(lambda _: self._expire_all())
 
     async def answer(self, route: str, decode: Decode, scope: Scope, receive: Receive) -> Reply:
         exchange = Exchange(scope, receive, self._limits, self._load)
@@ -59,6 +60,13 @@ class Pipeline:
             await asyncio.wrap_future(self.catalog.loaded)
         except Exception:
             raise Refusal(503, "The models did not load.", retry_after="10") from None
+        if self.catalog.lost.done():
+            raise device_lost()
+
+    def _expire_all(self) -> None:
+        # On any thread: the event loop's next sweep ends the requests.
+        for exchange in list(self._load.exchanges):
+            exchange.seconds = 0
 
     async def _answer(self, decode: Decode, exchange: Exchange) -> Reply:
         exchange.admit()
@@ -77,6 +85,8 @@ class Pipeline:
                     return call.encode(call, answer)
                 return await _in_thread(self._encoders, call.encode, call, answer)
         except TimeoutError:
+            if self.catalog.lost.done():
+                raise device_lost() from None
             raise _expired(exchange, started=job is not None and job.started) from None
 
     async def _decode(self, decode: Decode, exchange: Exchange, body: bytes) -> tuple[Call, Arrays]:

@@ -1,7 +1,6 @@
 """Our routes, as ASGI middleware: what is not ours goes on to BentoML's own application."""
 
 import asyncio
-import hmac
 import re
 from functools import partial
 from typing import Any
@@ -10,23 +9,25 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import metrics, native, v2
+from .access import Access
 from .bodies import to_json
 from .calls import Reply
 from .errors import Refusal
-from .openapi import SWAGGER_PAGE, describe
+from .openapi import SWAGGER_PAGE, describe, describe_locked
 from .pipeline import Decode, Pipeline, error_reply
 from .settings import Settings
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?")
 # Probes cannot send a key, and Swagger must load before one can be typed into it.
-_OPEN = re.compile(
-    r"/(|livez|readyz|healthz|v2/health/(live|ready)|docs\.json|static_content/[\w.-]+)"
-)
+_OPEN = re.compile(r"/(|livez|readyz|healthz|v2/health/(live|ready)|static_content/[\w.-]+)")
 _PAGES = ("/", "/docs.json", "/metrics", "/v2", "/v2/health/live", "/v2/health/ready")
 
 
 class Routes:
-    def __init__(self, app: ASGIApp, pipeline: Pipeline, settings: Settings) -> None:
+    def __init__(
+        self, app: ASGIApp, pipeline: Pipeline, settings: Settings, access: Access
+    ) -> None:
+        self._access = access
         self._app, self._pipeline, self._settings = app, pipeline, settings
         self._catalog = catalog = pipeline.catalog
         self._native: dict[str, Decode] = {"/predict": partial(native.decode, catalog, False)}
@@ -57,8 +58,14 @@ class Routes:
             route, decode = "v2", partial(v2.decode, self._catalog, model[1], model[2])
         else:
             route = ""
-        if self._settings.api_key and not _OPEN.fullmatch(path):
-            _authenticate(scope, self._settings.api_key, route)
+        if refusal := self._access.refusal(scope):
+            if path == "/docs.json":
+                _require_method(scope, "GET", "HEAD")
+                return _json(describe_locked(str(refusal), self._settings))
+            if not _OPEN.fullmatch(path):
+                if route:
+                    metrics.count_request("", route, refusal.status, 0.0)
+                raise refusal
         if decode:
             _require_method(scope, "POST")
             return await self._pipeline.answer(route, decode, scope, receive)
@@ -88,8 +95,10 @@ class Routes:
         if path == "/v2":
             return _json(v2.server_metadata())
         if path == "/v2/health/live":
-            return _json({"live": True})
-        return self._readiness({"live": True})
+            return Reply(
+                to_json({"live": self._catalog.alive}), 200 if self._catalog.alive else 503
+            )
+        return self._readiness({"live": self._catalog.alive})
 
     async def _model_page(self, name: str, version: str | None, page: str | None) -> Reply:
         if page == "ready":
@@ -112,17 +121,3 @@ def _json(value: Any) -> Reply:
 def _require_method(scope: Scope, *methods: str) -> None:
     if scope["method"] not in methods:
         raise Refusal(405, f"This route takes {methods[0]}.", allow=", ".join(methods))
-
-
-def _authenticate(scope: Scope, key: str, route: str) -> None:
-    headers = dict(scope["headers"])
-    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-    offered = [
-        headers.get(b"x-api-key", b""),
-        token.strip() if scheme.lower() == b"bearer" else b"",
-    ]
-    if not any(hmac.compare_digest(candidate, key.encode()) for candidate in offered):
-        if route:
-            metrics.count_request("", route, 401, 0.0)
-        message = "This server needs its API key: send the header `Authorization: Bearer KEY`."
-        raise Refusal(401, message, www_authenticate="Bearer")

@@ -119,9 +119,9 @@ def v2_request(served: Served, known: Schema) -> Schema:
         },
         {"parameters": OBJECT},
     )
-    how = _object({}, {"binary_data": _FLAG, "classification": _COUNT})
+    how = _object({}, {"binary_data": _FLAG, "classification": _COUNT, "content_type": _TEXT})
     whole = {**_COUNT, "minimum": 0}
-    more = {"binary_data_output": _FLAG, "timeout": whole, "priority": whole}
+    more = {"binary_data_output": _FLAG, "timeout": whole, "priority": whole, "content_type": _TEXT}
     return _object(
         {"inputs": _list(tensor, minItems=1)},
         {

@@ -1,6 +1,6 @@
 """One version of one bundle, loaded and warmed, with its queues."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from ..errors import InputError, UncertaintyUnavailableError
@@ -19,7 +19,13 @@ from .warming import warm
 class Served:
     """A request keeps the one that it began with, so a swap cannot change its answer."""
 
-    def __init__(self, name: str, model: Model, settings: Settings) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        settings: Settings,
+        on_error: Callable[[Exception], None] | None = None,
+    ) -> None:
         self.name, self.model, self.manifest = name, model, model.manifest
         self.version = model.version
         self.inputs = {spec.name: spec for spec in self.manifest.inputs}
@@ -38,10 +44,10 @@ class Served:
         # Predictions have a thread of their own, so that no Monte Carlo job can hold them up.
         patience = settings.limits.seconds / 2
         pace = Pace(size, trial.predict_seconds)
-        self._plain = Batcher(partial(_predict, model), pace, patience, (name, "predict"))
+        self._plain = Batcher(partial(_predict, model), pace, patience, (name, "predict"), on_error)
         pace = Pace(size * options_for(self.manifest).samples, trial.sample_seconds)
         start = partial(_sample, name, model)
-        self._sampled = Batcher(start, pace, patience, (name, "uncertainty"))
+        self._sampled = Batcher(start, pace, patience, (name, "uncertainty"), on_error)
 
     def require_uncertainty(self, options: Options) -> None:
         if not self._settings.uncertainty:

@@ -32,7 +32,9 @@ logger = logging.getLogger("dropserve")
 
 POLL_SECONDS = 0.1
 # A worker that dies before it is ready would otherwise be started again at full speed.
-RETRY_SECONDS = 1.0
+RETRY_SECONDS, MAX_RETRY_SECONDS = 1.0, 30.0
+
+type Start = Callable[[int, bool], Worker]
 
 
 @dataclass
@@ -40,6 +42,57 @@ class Worker:
     process: BaseProcess
     reports: Connection
     ready: bool = False
+    # Why it could not load.
+    failure: str | None = None
+
+    def has_ended(self) -> bool:
+        """Take the worker's report, if it has one. Its pipe closes when it dies."""
+        try:
+            if self.reports.poll():
+                self.failure = self.reports.recv()
+                self.ready = self.failure is None
+        except EOFError:
+            self.process.join()
+            self.reports.close()
+            return True
+        return False
+
+
+@dataclass
+class Slot:
+    """The place of one worker, and of each that replaces it."""
+
+    index: int
+    worker: Worker | None = None
+    # Of the workers that never became ready, in a row.
+    failures: int = 0
+    delay: float = 0.0
+    due: float = 0.0
+
+    @property
+    def ready(self) -> bool:
+        return self.worker is not None and self.worker.ready
+
+    def tend(self, start: Start, alone: bool) -> str | None:
+        """Start a worker if one is due. Where one has failed, say how."""
+        if (worker := self.worker) is None:
+            try:
+                self.worker = start(self.index, alone) if time.monotonic() >= self.due else None
+            except OSError as error:
+                self._vacate()
+                return f"Worker {self.index} could not be started: {error.strerror}."
+            return None
+        if not worker.has_ended():
+            return None
+        self._vacate()
+        ended = f"Worker {self.index} ended with status {worker.process.exitcode}"
+        return worker.failure or ended + ("." if worker.ready else " while it was loading.")
+
+    def _vacate(self) -> None:
+        self.failures = 0 if self.ready else self.failures + 1
+        longer = min(max(2 * self.delay, RETRY_SECONDS), MAX_RETRY_SECONDS)
+        self.worker, self.delay = None, longer if self.failures else 0.0
+        self.due = time.monotonic() + self.delay
 
 
 def serve(
@@ -76,58 +129,47 @@ def serve(
 
 
 def _start(
-    folders: Mapping[str, Path], settings: Settings, listener: socket.socket, index: int
+    folders: Mapping[str, Path],
+    settings: Settings,
+    listener: socket.socket,
+    index: int,
+    accept_early: bool,
 ) -> Worker:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=work, args=(index, folders, settings, listener, theirs))
-    process.start()
-    theirs.close()
+    arguments = (index, folders, settings, listener, accept_early, theirs)
+    process = context.Process(target=work, args=arguments)
+    with theirs:
+        process.start()
     return Worker(process, ours)
 
 
-def _supervise(
-    start: Callable[[int], Worker], count: int, listener: socket.socket, banner: str
-) -> None:
+def _supervise(start: Start, count: int, listener: socket.socket, banner: str) -> None:
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))
-    workers, serving = [start(index) for index in range(count)], False
+    slots, serving = [Slot(index) for index in range(count)], False
     try:
         while not signals:
-            for index, worker in enumerate(workers):
-                if _alive(worker) or signals:
-                    continue
-                code = worker.process.exitcode
-                if not serving and not worker.ready:
-                    raise StartError(f"A worker ended with status {code} while it was loading.")
-                logger.error("Worker %d ended with status %s; starting another.", index, code)
-                time.sleep(0 if worker.ready else RETRY_SECONDS)
-                workers[index] = start(index)
-            if not serving and all(worker.ready for worker in workers):
+            for slot in slots:
+                alone = not serving or not any(other.ready for other in slots)
+                if (failure := slot.tend(start, alone)) and not signals:
+                    if not serving and slot.failures:
+                        raise StartError(failure)
+                    when = f"in {slot.delay:g} s" if slot.delay else "now"
+                    logger.error("%s Another worker starts %s.", failure, when)
+            if not serving and all(slot.ready for slot in slots):
                 serving = True
                 print(banner, flush=True)
-            wait([worker.reports for worker in workers], POLL_SECONDS)
+            wait([slot.worker.reports for slot in slots if slot.worker], POLL_SECONDS)
     finally:
         # New callers are refused at once, and not left waiting on a socket that nobody reads.
         listener.close()
-        for worker in workers:
-            worker.process.terminate()
-        for worker in workers:
-            while worker.process.is_alive():
+        processes = [slot.worker.process for slot in slots if slot.worker]
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            while process.is_alive():
                 if signals.count(signal.SIGINT) > 1:
-                    worker.process.kill()
-                worker.process.join(POLL_SECONDS)
-
-
-def _alive(worker: Worker) -> bool:
-    """Take the worker's report, if it has one. Its pipe closes when it dies."""
-    try:
-        if worker.reports.poll():
-            if failure := worker.reports.recv():
-                raise StartError(failure)
-            worker.ready = True
-    except EOFError:
-        worker.process.join()
-        return False
-    return True
+                    process.kill()
+                process.join(POLL_SECONDS)

@@ -1,5 +1,6 @@
 """Tensors of the Open Inference Protocol: as JSON, and in its binary extension."""
 
+import binascii
 import math
 import struct
 from collections.abc import Mapping
@@ -23,11 +24,17 @@ MAX_RANK = 32
 # Room for a table sent as one tensor for each column.
 MAX_TENSORS = 4096
 _KEYS = ("name", "shape", "datatype", "parameters", "data")
+# MLServer's clients say how each value was encoded. Those that we cannot decode are refused.
+CONTENT_TYPES = ("np", "pd", "str", "base64")
 _LENGTH = struct.Struct("<I")
 
 
 def read_tensors(
-    entries: Any, binary: memoryview, specs: Mapping[str, Tensor], most_strings: int
+    entries: Any,
+    binary: memoryview,
+    specs: Mapping[str, Tensor],
+    most_strings: int,
+    content_type: str | None = None,
 ) -> dict[str, Any]:
     """By name: an array, or for BYTES a list with a string or a list of them for each row."""
     if not isinstance(entries, list) or not 0 < len(entries) <= MAX_TENSORS:
@@ -41,7 +48,12 @@ def read_tensors(
             len(shape) in (1, 2) and 0 < math.prod(shape) <= most_strings
         ):
             raise _wrong(name, f"must have one or two axes, and 1 to {most_strings:,} strings")
-        size = parameters_of(entry, ("binary_data_size",)).get("binary_data_size")
+        given = parameters_of(entry, ("binary_data_size", "content_type"))
+        size, kind = given.get("binary_data_size"), given.get("content_type") or content_type
+        # They also number an array's name, and give an array of one axis a second.
+        if kind and name == "input-0" and len(entries) == len(specs) == 1:
+            (name,) = specs
+        flat = kind and shape[1:] == [1] and (name not in specs or len(specs[name].shape) == 1)
         if (size is None) == (entry.get("data") is None):
             raise _wrong(name, "must have either data or the parameter binary_data_size")
         if size is None:
@@ -51,6 +63,10 @@ def read_tensors(
             binary = binary[size:]
         else:
             raise _wrong(name, f"has a binary_data_size outside the {len(binary):,} bytes left")
+        if datatype != BYTES and flat:
+            tensors[name] = tensors[name][:, 0]
+        if datatype == BYTES and kind == "base64":
+            tensors[name] = [_from_base64(row, name) for row in tensors[name]]
     if len(binary):
         raise InputError(f"{len(binary):,} bytes of the body belong to no input.")
     return tensors
@@ -79,6 +95,8 @@ def parameters_of(entry: Mapping[str, Any], known: tuple[str, ...]) -> dict[str,
     if not isinstance(parameters, dict):
         raise InputError("parameters must be a JSON object.")
     require_known(parameters, known, "parameter")
+    if parameters.get("content_type") not in (None, *CONTENT_TYPES):
+        raise InputError(f"content_type must be one of {', '.join(CONTENT_TYPES)}.")
     return parameters
 
 
@@ -133,6 +151,15 @@ def _from_binary(data: memoryview, name: str, shape: list[int], datatype: str) -
         raise _wrong(name, "is BOOL, so each of its bytes must be 0 or 1")
     # The JSON before it has any length, and ONNX Runtime's kernels assume aligned elements.
     return array if array.flags.aligned else array.copy()
+
+
+def _from_base64(row: Any, name: str) -> Any:
+    if isinstance(row, list):
+        return [_from_base64(string, name) for string in row]
+    try:
+        return binascii.a2b_base64(row[:0].join(row.split()), strict_mode=True)
+    except ValueError:
+        raise _wrong(name, "is not in base64, as its content_type says") from None
 
 
 def _strings(data: memoryview, name: str, count: int) -> list[bytes]:

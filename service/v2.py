@@ -21,7 +21,14 @@ from .tensors import DATATYPES, MAX_TENSORS, parameters_of, read_tensors, write_
 
 PLATFORM = "onnx_onnxv1"
 KEYS = ("id", "parameters", "inputs", "outputs", "model_name")
-PARAMETERS = (*ENSEMBLE_OPTIONS, *PLAIN_OPTIONS, "binary_data_output", "timeout", "priority")
+PARAMETERS = (
+    *ENSEMBLE_OPTIONS,
+    *PLAIN_OPTIONS,
+    "binary_data_output",
+    "timeout",
+    "priority",
+    "content_type",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +93,9 @@ def decode(
     )
     strings = 2 * exchange.limits.items
     tail = memoryview(body)[split:]
-    call.inputs = read_tensors(request.get("inputs"), tail, served.inputs, strings)
+    call.inputs = read_tensors(
+        request.get("inputs"), tail, served.inputs, strings, given.get("content_type")
+    )
     # Images and texts come as one BYTES tensor, under any name.
     first = next(iter(call.inputs.values()))
     if isinstance(first, list) and len(call.inputs) == 1 and served.model.preprocessor:
@@ -126,7 +135,9 @@ def _wanted(entries: Any, binary: bool, served: Served) -> dict[str, Wanted]:
         require_known(entry, ("name", "parameters"), "key of an output")
         if name.rpartition(".")[0] not in names:
             require_known([name], names, "output")
-        given = parameters_of(entry, ("binary_data", "classification"))
+        given = parameters_of(entry, ("binary_data", "classification", "content_type"))
+        if given.get("content_type") == "base64":
+            raise InputError("No output is given in base64. Ask for binary_data instead.")
         classes = _whole(given, "classification", 1)
         wanted[name] = Wanted(flag(given, "binary_data", binary), classes)
     return wanted

@@ -32,9 +32,13 @@ def work(
     folders: Mapping[str, Path],
     settings: Settings,
     listener: socket.socket,
+    accept_early: bool,
     supervisor: Connection,
 ) -> None:
-    """Serve until told to stop. The supervisor is sent None once ready, or why loading failed."""
+    """Serve until told to stop. The supervisor is sent None once ready, or why loading failed.
+
+    With `accept_early` it answers probes while it loads. Without, it leaves callers to the others.
+    """
     # Ctrl-C reaches the whole process group, and the supervisor passes it on.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     configure_logging()
@@ -44,18 +48,22 @@ def work(
     import bentoml
     import uvicorn
 
+    from .access import Access
     from .bento import build_service, logger
     from .connection import HttpConnection
 
     def report(loaded: Future[None]) -> None:
         error = loaded.exception()
-        # The supervisor says it, as the command's last word.
+        # The supervisor says it, once.
         logger.disabled = error is not None
         supervisor.send(error and (str(error) or repr(error)))
 
     bentoml.server_context.worker_index = index + 1
-    service = build_service(folders, settings, name="dropserve")
-    service.pipeline.catalog.loaded.add_done_callback(report)
+    # The supervisor has refused any address that needs a key and has none.
+    access = Access(settings.api_key, allow_unauthenticated=True)
+    service = build_service(folders, settings, access, supervised=True, name="dropserve")
+    catalog = service.pipeline.catalog
+    catalog.loaded.add_done_callback(report)
     config = uvicorn.Config(
         service.to_asgi(),
         http=HttpConnection,
@@ -72,6 +80,10 @@ def work(
     # Requests in flight are enough young objects to set off the default threshold again and again.
     gc.set_threshold(10_000)
     threading.Thread(target=_follow_supervisor, daemon=True).start()
+    if not accept_early:
+        service.load()
+        if catalog.loaded.exception():
+            return catalog.stop()
     uvicorn.Server(config).run([listener])
 
 

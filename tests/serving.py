@@ -1,6 +1,7 @@
 """Helpers for the tests that talk to a real server."""
 
 import socket
+import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -90,6 +91,26 @@ def serving(*arguments, **popen):
         httpx.Client(base_url=local.url, timeout=60, trust_env=False) as http,
     ):
         yield Server(local.url, local.process, http, Path(log.name))
+
+
+@contextmanager
+def bentoml_serve(target, where):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "bentoml",
+        "serve",
+        target,
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
+    with Popen(command, **where) as process:
+        try:
+            yield f"http://127.0.0.1:{port}", process
+        finally:
+            process.terminate()
 
 
 def run_examples(server):

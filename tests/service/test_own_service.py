@@ -2,16 +2,14 @@
 
 import asyncio
 import os
-import socket
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import bentoml
 import httpx
 import numpy as np
 import pytest
-from serving import assert_close, rows
+from serving import assert_close, bentoml_serve, rows
 
 from dropserve.service import create_service
 
@@ -51,7 +49,7 @@ def test_a_bento_is_built_from_the_model_store_and_serves(bundle, model, tmp_pat
 
     inputs = {"ids": np.array([[1, 2, 3]]), "gain": np.array([4.0])}
     with (
-        bentoml_serve("team:latest", where) as url,
+        bentoml_serve("team:latest", where) as (url, _),
         bentoml.SyncHTTPClient(url, timeout=90) as client,
     ):
         reply = client.uncertainty(inputs=inputs, samples=16)
@@ -59,26 +57,6 @@ def test_a_bento_is_built_from_the_model_store_and_serves(bundle, model, tmp_pat
         assert "dropserve_samples_total" in httpx.get(f"{url}/metrics", trust_env=False).text
     expected = model("pair").uncertainty(inputs, 16)["tokens"]
     assert_close(reply["outputs"]["tokens"]["variance"], expected.variance)
-
-
-@contextmanager
-def bentoml_serve(target, where):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "bentoml",
-        "serve",
-        target,
-        "--host=127.0.0.1",
-        f"--port={port}",
-    ]
-    with subprocess.Popen(command, **where) as process:
-        try:
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
 
 
 def test_its_apis_can_be_called_in_process(bundle, model):

@@ -130,3 +130,21 @@ def test_a_wrong_header_length_is_a_400(server, length):
     headers = {"Inference-Header-Content-Length": length}
     reply = server.http.post("/v2/models/mlp/infer", content=b"{}", headers=headers)
     assert reply.status_code == 400
+
+
+def test_the_requests_of_mlserver_s_codecs_are_read(server, model):
+    def infer(name, *inputs, kind):
+        body = {"parameters": {"content_type": kind}, "inputs": inputs}
+        return server.post(f"/v2/models/{name}/infer", **body)
+
+    def entry(name, array):
+        shape = [*array.shape, 1][:2]
+        datatype, data = np_to_triton_dtype(array.dtype), array.ravel().tolist()
+        return {"name": name, "shape": shape, "datatype": datatype, "data": data}
+
+    whole = entry("input-0", X) | {"parameters": {"content_type": "np"}}
+    found = infer("mlp", whole, kind="np").json()["outputs"][0]["data"]
+    assert_close(found, model("mlp").predict(X)["output"].ravel())
+    columns = entry("ids", np.array([[1], [2]])), entry("gain", np.float32([4, 9]))
+    assert_close(infer("pair", *columns, kind="pd").json()["outputs"][1]["data"], [2, 3])
+    assert "content_type must be" in infer("mlp", whole, kind="datetime").json()["error"]
