@@ -55,6 +55,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="as in 'x:float32[batch,3,224,224]'; a word is a dynamic axis",
     )
     interface.add_argument(
+        "--limit",
+        metavar="AXIS=N",
+        action="append",
+        default=[],
+        help="the largest size that the bundle accepts on a dynamic axis, as in tokens=512",
+    )
+    interface.add_argument(
         "--example", metavar="FILE", type=Path, help="real inputs: .npy, .npz, .pt or .safetensors"
     )
     interface.add_argument("--task", choices=get_args(Task), help="what the outputs mean")
@@ -111,7 +118,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from ..export import export_model
     from ..export.precision import MAX_CHANGE, NEEDS_EXAMPLES
-    from ..export.sources import Request, load_source, parse_arguments
+    from ..export.sources import Request, load_source, parse_arguments, parse_limits
 
     # Without --example, a source makes one up.
     if args.precision == "int8" and not args.example:
@@ -125,6 +132,7 @@ def run(args: argparse.Namespace) -> None:
             random_weights=args.random_weights,
             trust_pickle=args.trust_pickle,
             inputs=tuple(args.input),
+            limits=parse_limits(args.limit),
             example=args.example,
             task=args.task,
             class_axis=args.class_axis,

@@ -4,12 +4,29 @@ import argparse
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import Any
 
 from ..errors import DropserveError
 
 # Each is a module here with `configure(parser)` and `run(args)`. It imports anything heavy
 # inside `run`, so that `--help` stays quick.
 COMMANDS = ("export", "check", "serve", "score", "evaluate", "calibrate", "demo")
+
+
+class _Once(argparse.Action):
+    """Stores an option's value. argparse's own action lets a second one replace the first."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        given = vars(namespace).setdefault("_given", {})
+        if given.setdefault(self.dest, values) != values:
+            raise argparse.ArgumentError(self, "is given twice, with different values. Keep one.")
+        setattr(namespace, self.dest, values)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -21,6 +38,8 @@ def make_parser() -> argparse.ArgumentParser:
     for name in COMMANDS:
         module = import_module(f".{name}", __package__)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        for action in (None, "store"):
+            command.register("action", action, _Once)  # type: ignore[arg-type]
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser

@@ -2,13 +2,11 @@
 
 import logging
 import re
-import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from io import StringIO
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +20,7 @@ from ..runtime.manifest import BATCH, Tensor
 from ..runtime.rows import Arrays
 from .draws import Draw
 from .graphs import MARKER
-from .places import Place, Places, is_users
+from .places import Place, Places, is_users, users_line
 from .policy import Policy
 from .probe import Probe
 from .running import run
@@ -202,11 +200,7 @@ def _explain(error: BaseException, name: str) -> ExportError:
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
-    frames = [frame for link in chain for frame in traceback.extract_tb(link.__traceback__)]
-    ours = [frame for frame in frames if is_users(frame.filename) and "onnx" not in frame.filename]
-    where = (
-        f"\n  {Path(ours[-1].filename).name}:{ours[-1].lineno}   {ours[-1].line}" if ours else ""
-    )
+    where = users_line(*chain)
     cause_text = str(chain[-1]).strip().split("\n")[0][:400]
     if any(isinstance(link, GuardOnDataDependentSymNode) for link in chain):
         return ExportError(

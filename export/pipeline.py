@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -73,7 +74,14 @@ def export_model(
     if precision == "int8" and example is None:
         raise ExportError(NEEDS_EXAMPLES)
     strip = [strip] if isinstance(strip, str) else list(strip)
-    with _ONE_AT_A_TIME, staged(destination) as folder, plain_torch(), _young_garbage_only():
+    with (
+        _ONE_AT_A_TIME,
+        staged(destination) as folder,
+        plain_torch(),
+        # The model is run many times, on made-up inputs too, and every result is verified.
+        warnings.catch_warnings(action="ignore"),
+        _young_garbage_only(),
+    ):
         scalers = input_scaler, target_scaler
         origin = _open(model, example, as_specs(inputs), dict(limits or {}), strip, scalers)
         plain = origin.plain()
@@ -84,11 +92,15 @@ def export_model(
             if not uncertainty:
                 raise UncertaintyUnavailableError("The bundle was exported with --no-uncertainty.")
             manifest = _write_sampler(folder, origin, plain, manifest, rate_hint)
+        except UncertaintyUnavailableError as error:
+            manifest = _without_sampler(manifest, str(error), origin)
         except UnknownSiteError, OSError:
             raise
         except Exception as error:
-            # Training mode runs code that the plain network does not need, and that may fail.
-            manifest = _without_sampler(manifest, error, origin)
+            raise ExportError(
+                f"dropserve failed while it built the sampler: {type(error).__name__}: {error}\n"
+                "Please report that. Export with --no-uncertainty to get the plain network alone."
+            ) from error
         manifest = lower(folder, manifest, target, origin.example, plain.trials)
         if manifest.precision != "fp32":
             graph = {path.name: path.read_bytes() for path in folder.glob(f"{PLAIN}*")}
@@ -193,7 +205,10 @@ def _write_sampler(
     build_sampler(graph, layout, placed, plain.inputs)
     tidy(marked.model, list(example.expected))
     files = serialise(marked.model, SAMPLER)
-    clean = require_clean(SAMPLER, files)
+    try:
+        clean = require_clean(SAMPLER, files)
+    except ExportError as error:
+        raise UncertaintyUnavailableError(f"In training mode: {error}") from error
     sites = tuple(one.site for one in placed.values())
     draft = Sampler(sites=sites, mode="single", input_size=row_size(example.inputs, plain.inputs))
     manifest = manifest.model_copy(update={"sampler": draft})
@@ -205,10 +220,7 @@ def _write_sampler(
     return manifest.model_copy(update={"sampler": sampler, "checks": every_check})
 
 
-def _without_sampler(manifest: Manifest, error: Exception, origin: Origin) -> Manifest:
-    reason = str(error)
-    if not isinstance(error, UncertaintyUnavailableError):
-        reason = f"The sampler could not be built: {type(error).__name__}: {error}"
+def _without_sampler(manifest: Manifest, reason: str, origin: Origin) -> Manifest:
     skipped = Check(name=f"{SAMPLER} matches {origin.reference}", status="not run")
     checks = (*manifest.checks, skipped)
     return manifest.model_copy(update={"no_sampler_reason": reason, "checks": checks})

@@ -3,6 +3,7 @@
 import linecache
 import sys
 import sysconfig
+import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,14 +13,19 @@ from pathlib import Path
 from types import FrameType
 
 import numpy
+import onnx
+import onnx_ir
+import onnxscript
 import torch
 from torch import nn
 
 from .private_copy import PATH
 
 _NETWORK = str(Path(__file__).with_name("network.py"))
+# The folders of the export itself, and of the libraries that run and translate a model.
 _LIBRARIES = tuple(
-    f"{Path(file).parent.as_posix()}/" for file in (__file__, torch.__file__, numpy.__file__)
+    f"{Path(str(file)).parent.as_posix()}/"
+    for file in (__file__, *(m.__file__ for m in (torch, numpy, onnx, onnx_ir, onnxscript)))
 )
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen ")
 
@@ -33,6 +39,13 @@ def is_standard(file: str) -> bool:
 def is_users(file: str) -> bool:
     """Whether a file is the model's own code, or that of a model library such as timm."""
     return not (is_standard(file) or Path(file).as_posix().startswith(_LIBRARIES))
+
+
+def users_line(*errors: BaseException) -> str:
+    """The last line of the user's that the errors passed through, as the end of a message."""
+    frames = [frame for error in errors for frame in traceback.extract_tb(error.__traceback__)]
+    last = next((frame for frame in reversed(frames) if is_users(frame.filename)), None)
+    return f"\n  {Path(last.filename).name}:{last.lineno}   {last.line}" if last else ""
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:

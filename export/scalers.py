@@ -39,6 +39,13 @@ class Scaling:
                 f"target_scaler has {len(self.unit)} columns, so the model must return one tensor "
                 "whose last axis has that size."
             )
+        if len(self.unit) == 1 and y.ndim > 1 and y.shape[-1] != 1:
+            raise ExportError(
+                "target_scaler has one column, but the model returns several values for a row, "
+                "and some may be in other units, as a log-variance is. If all are targets, return "
+                "them with a last axis of size 1: y.unsqueeze(-1). If not, undo the scaling inside "
+                "forward."
+            )
         return {name: y * _like(y, self.unit) + _like(y, self.centre)}
 
 

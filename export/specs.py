@@ -1,6 +1,7 @@
 """Input specs, written `name:dtype[batch,3,224,224]`: read, fitted to an example, or made one."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -36,6 +37,9 @@ def as_specs(inputs: Iterable[str | Tensor] | str) -> list[Tensor]:
     """Parse the specs. If none names a batch axis, it is the first axis of each."""
     given = [inputs] if isinstance(inputs, str) else inputs
     specs = [parse_spec(spec) if isinstance(spec, str) else spec for spec in given]
+    for name, count in Counter(spec.name for spec in specs).items():
+        if count > 1:
+            raise ExportError(f"The input {name} is described twice. Keep one.")
     if any(BATCH in spec.shape for spec in specs):
         return specs
     first = next((spec.shape[0] for spec in specs if spec.shape), None)

@@ -1,11 +1,12 @@
 """A torch module as the origin of a bundle: probe it, then capture it in each mode."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.nn.modules.dropout import _DropoutNd
+from torch import nn
 
 from ..errors import ExportError, StochasticModelError, UncertaintyUnavailableError
 from ..runtime.manifest import Check, Site, Tensor
@@ -18,15 +19,21 @@ from .graphs import is_marker
 from .guards import cross_guards, refusal
 from .lookups import with_ranges
 from .network import Network
-from .origin import Given, Marked, Plain
+from .origin import Given, Marked, Plain, UnknownSiteError
+from .places import users_line
 from .plain import make_plain
 from .policy import EVERY_READ, Policy
 from .private_copy import all_modules
 from .probe import Probe
 from .replay import replay
 from .sites import Sites, find_sites
-from .training_mode import enter_training
+from .training_mode import answering_reads, enter_training
 from .trials import Trials
+
+_DROPOUT = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
 
 
 class TorchOrigin:
@@ -97,13 +104,17 @@ class TorchOrigin:
 
     def marked(self, plain: Plain) -> Marked | None:
         probe, example = self._probe, plain.trials[0]
-        enter_training(probe.network.model)
+        try:
+            enter_training(probe.network.model)
+        except Exception as error:
+            raise _fails_in_training(error) from error
         probe.remember()
         self._calm = replace(self._calm, pinned=EVERY_READ)
         self._note_idle_dropout()
-        sites = find_sites(
-            probe, example, plain.comparison, self._eval.policy, self._eval.unmatched
-        )
+        with self._unless_the_model_fails(example.inputs):
+            sites = find_sites(
+                probe, example, plain.comparison, self._eval.policy, self._eval.unmatched
+            )
         self.stripped += sites.stripped
         if not sites.draws:
             return None
@@ -121,7 +132,8 @@ class TorchOrigin:
         places = {name: place for place, name in sites.names.items()}
 
         def reference(arrays: Arrays, given: Given) -> Arrays:
-            return replay(probe, sites, arrays, lambda at, shape: given(sites.names[at], shape))
+            with self._unless_the_model_fails(arrays):
+                return replay(probe, sites, arrays, lambda at, size: given(sites.names[at], size))
 
         neutrals = {name: sites.neutrals.get(place) for name, place in places.items()}
         check = Check(
@@ -132,14 +144,35 @@ class TorchOrigin:
         described = [_describe(draw, sites) for draw in captured.draws]
         return Marked(captured.model, described, neutrals, reference, [check])
 
+    @contextmanager
+    def _unless_the_model_fails(self, arrays: Arrays) -> Iterator[None]:
+        """An error is the model's only if training mode also fails with our rewriting away."""
+        try:
+            yield
+        except UnknownSiteError, UncertaintyUnavailableError:
+            raise
+        except Exception:
+            try:
+                with answering_reads(frozenset()):
+                    self._probe.call(arrays)
+            except Exception as error:
+                raise _fails_in_training(error) from error
+            raise
+
     def _note_idle_dropout(self) -> None:
         idle = [
             path
             for path, module in all_modules(self._probe.network.model)
-            if isinstance(module, _DropoutNd) and module.p and not module.training
+            if isinstance(module, _DROPOUT) and module.p and not module.training
         ]
         if idle:
             self.notes.append(f"train() leaves these off, so they are no sites: {', '.join(idle)}.")
+
+
+def _fails_in_training(error: Exception) -> UncertaintyUnavailableError:
+    return UncertaintyUnavailableError(
+        f"The model fails in training mode: {type(error).__name__}: {error}{users_line(error)}"
+    )
 
 
 def _describe(draw: Draw, sites: Sites) -> Site:

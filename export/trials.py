@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 
 import numpy as np
 
@@ -41,6 +42,16 @@ class Trials:
             for axis, size in zip(spec.shape, example[spec.name].shape, strict=True)
             if isinstance(axis, str)
         } | {BATCH: BATCHES[0]}
+        for axis, most in limits.items():
+            if axis not in self.sizes:
+                raise ExportError(
+                    f"The limit on {axis} names no dynamic axis. The model takes "
+                    f"{', '.join(map(str, specs))}; a word in --input makes an axis dynamic."
+                )
+            if not isinstance(most, Integral) or most < 1:
+                raise ExportError(f"The limit on {axis} must be a whole number above 0: {most!r}.")
+            if axis != BATCH:
+                self.sizes[axis] = min(self.sizes[axis], most)
 
     def standard(self) -> list[Trial]:
         """The example's own rows; new values at each batch size; each dynamic axis at new sizes."""

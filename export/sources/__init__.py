@@ -1,5 +1,6 @@
 """Turn the SOURCE of `dropserve export` into a model and all that is known about it."""
 
+import warnings
 from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,16 +9,27 @@ from pathlib import Path
 from ...errors import ExportError
 from . import python_code
 from .interface import with_interface
-from .request import Request, Source, parse_arguments
+from .request import Request, Source, parse_arguments, parse_limits
 from .vision import other_notes, with_input_of
 
-__all__ = ["Request", "Source", "load_source", "parse_arguments"]
+__all__ = ["Request", "Source", "load_source", "parse_arguments", "parse_limits"]
 
 # Each is imported only when named: they take seconds, and transformers is optional.
 _HUBS = {"timm": "timm_models", "torchvision": "torchvision_models", "hf": "hugging_face"}
 
 
 def load_source(request: Request) -> Source:
+    with warnings.catch_warnings(action="ignore"):
+        source = _load(request)
+    for axis, most in request.limits.items():
+        if most > source.limits.get(axis, most):
+            raise ExportError(
+                f"--limit {axis}={most} is above the {source.limits[axis]} that the model can take."
+            )
+    return replace(source, limits={**source.limits, **request.limits})
+
+
+def _load(request: Request) -> Source:
     scheme, colon, name = request.source.partition(":")
     if request.weights_key is not None and request.weights is None:
         raise ExportError("--weights-key chooses among the weights of --weights FILE. Pass both.")

@@ -24,6 +24,7 @@ class Request:
     random_weights: bool = False
     trust_pickle: bool = False
     inputs: tuple[str, ...] = ()
+    limits: Mapping[str, int] = field(default_factory=dict)
     example: Path | None = None
     task: Task | None = None
     class_axis: int | None = None
@@ -72,6 +73,18 @@ def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:
         except ValueError, SyntaxError, TypeError:
             arguments[key] = value
     return arguments
+
+
+def parse_limits(texts: Iterable[str]) -> dict[str, int]:
+    limits: dict[str, int] = {}
+    for text in texts:
+        axis, _, most = (part.strip() for part in text.partition("="))
+        if not (axis.isidentifier() and most.isdecimal() and int(most)):
+            raise ExportError(f"--limit {text} is not AXIS=N, as in --limit tokens=512.")
+        if axis in limits:
+            raise ExportError(f"--limit {axis} is given twice. Keep one.")
+        limits[axis] = int(most)
+    return limits
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:

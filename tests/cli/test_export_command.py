@@ -117,3 +117,62 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
     logits = net(**letter_tokenizer()(texts, padding=True, return_tensors="pt")).logits
     np.testing.assert_allclose(np.load(tmp_path / "logits.npy"), logits.detach(), atol=1e-5)
+
+
+SEQUENCES = """\
+import torch
+from torch import nn
+
+def build():
+    torch.manual_seed(0)
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, norm_first=True), 1)
+"""
+
+
+@pytest.fixture
+def sequences(tmp_path):
+    (tmp_path / "sequences.py").write_text(SEQUENCES)
+    return f"{tmp_path}/sequences.py:build", tmp_path / "m", "--input", "src:float32[steps,batch,4]"
+
+
+def test_a_limit_bounds_its_axis_and_no_library_has_a_word_to_add(sequences, tmp_path):
+    source, bundle, *options = sequences
+    script = "from dropserve.cli.main import main; raise SystemExit(main())"
+    command = [sys.executable, "-c", script, "export", source, "-o", bundle, *options]
+    done = subprocess.run([*command, "--limit", "steps=6"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    model = dropserve.load(bundle)
+    assert model.predict(np.ones((6, 1, 4)))["output"].shape == (6, 1, 4)
+    with pytest.raises(dropserve.InputError, match="steps = 7, above the limit 6"):
+        model.predict(np.ones((7, 1, 4)))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--limit", "tokens=6"], "tokens names no dynamic axis"),
+        (["--limit", "steps=0"], "is not AXIS=N"),
+        (["--limit", "steps"], "is not AXIS=N"),
+        (["--limit", "steps=6", "--limit", "steps=7"], "given twice"),
+        (["--input", "src:float32[9,batch,4]"], "described twice"),
+    ],
+)
+def test_a_limit_or_an_input_in_doubt_is_refused(options, cause, sequences, capsys):
+    assert export(*sequences, *options) == 1
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "export net.py:Net -o m --weights a.pt --weights b.pt",
+        "export net.py:Net -o m --output n",
+        "export net.py:Net -o m --precision fp32 --precision fp16",
+        "serve m --port 3000 --port 3001",
+        "score m data.csv -o a.csv -o b.csv",
+    ],
+)
+def test_no_option_replaces_an_earlier_one(words, capsys):
+    with pytest.raises(SystemExit):
+        main(words.split())
+    assert "is given twice" in capsys.readouterr().err

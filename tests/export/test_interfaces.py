@@ -146,7 +146,7 @@ def test_a_small_error_is_caught_at_any_scale_and_offset(scale, offset, tmp_path
 
 def test_rounding_that_a_deep_network_amplifies_is_not_refused(tmp_path):
     def chaotic(self, h):
-        for _ in range(9):
+        for _ in range(11):
             h = (2 * self.block(h)).sin()
         return h
 

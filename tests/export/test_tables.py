@@ -15,6 +15,7 @@ from sklearn.preprocessing import (
     RobustScaler,
     StandardScaler,
 )
+from torch import nn
 from torch.nn import functional as F
 
 from dropserve import ExportError, InputError
@@ -72,3 +73,17 @@ def test_a_scaler_that_is_not_linear_is_refused(scaler):
 def test_columns_that_do_not_fit_the_model_are_refused(tmp_path):
     with pytest.raises(ExportError, match="7 columns"):
         export_model(MODEL, RAW, tmp_path / "bundle", columns=COLUMNS[1:])
+
+
+def test_a_scaler_of_one_column_is_refused_for_a_mean_and_its_log_variance(tmp_path):
+    scaler = StandardScaler().fit(TARGETS[:, :1])
+    with pytest.raises(ExportError, match="one column, but the model returns several"):
+        export_model(nn.Linear(8, 2), RAW, tmp_path / "bundle", target_scaler=scaler)
+
+
+def test_a_scaler_of_one_column_covers_each_step_of_a_forecast(tmp_path):
+    scaler = StandardScaler().fit(TARGETS[:, :1])
+    model = nn.Sequential(nn.Linear(8, 4), nn.Unflatten(1, (4, 1)))
+    steps = model(torch.tensor(RAW).float()).detach().double().reshape(-1, 1)
+    answer = exported(model, RAW, tmp_path, target_scaler=scaler).predict(RAW)["output"]
+    np.testing.assert_allclose(answer.reshape(-1, 1), scaler.inverse_transform(steps), 1e-3)
