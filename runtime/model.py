@@ -1,9 +1,10 @@
 """A loaded bundle: `predict` and `uncertainty`."""
 
 import logging
+import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,16 +13,17 @@ import numpy as np
 from ..errors import BundleError, DeviceError, InputError, UncertaintyUnavailableError
 from .bundle import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
 from .check import check_graph
+from .cost import Estimator
 from .device import Device, choose_device
 from .inputs import prepare
 from .labels import Top, require_classes, top_labels
 from .onnx_file import read_graph
 from .options import Options, options_for
 from .preprocessing import is_raw, preprocessor
-from .rows import Arrays, count_rows, take_rows
+from .rows import Arrays, count_rows, finished, join_rows, take_rows
 from .sampling import MonteCarlo
-from .session import Session
-from .sizing import WARMED, padded_rows
+from .session import Session, Stop
+from .sizing import WARMED, Needs, budget_for, padded_rows, require_possible, rows_within
 from .stages import open_stages
 from .statistics import Estimate
 from .witness import WITNESS, read_witness, require_same_answer
@@ -58,7 +60,9 @@ class Model:
         self.preprocessor = preprocessor(bundle.manifest, bundle.files)
         self._threads = threads
         self._names = [output.name for output in bundle.manifest.outputs]
-        self._plain = Session(read_graph(bundle.files, PLAIN), device, threads)
+        graph = read_graph(bundle.files, PLAIN)
+        self._plain = Session(graph, device, threads)
+        self._cost, self._budget = Estimator(graph.model, self.manifest), budget_for(device)
         # The sampler's session is made on first use: `predict` alone need not pay for it.
         self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}
         self._monte_carlo: MonteCarlo | None = None
@@ -123,13 +127,50 @@ class Model:
             inputs = self.preprocessor(inputs, truncate=truncate)
         return prepare(inputs, self.manifest)
 
+    def needs(self, arrays: Arrays, options: Options | None = None) -> Needs:
+        """What `run` would take or, with options, `sample`. Only the arrays' shapes are read."""
+        if options:
+            return self.monte_carlo().needs(arrays, options)
+        cost, rows = self._cost(arrays), self._separate_rows(arrays)
+        return Needs(cost.memory, cost.work, rows * cost.work, rows * cost.values)
+
     def run(self, arrays: Arrays) -> Arrays:
-        if not self._rounds:
-            return dict(zip(self._names, self._plain.run(arrays), strict=True))
-        inputs, outputs = self.manifest.inputs, self.manifest.outputs
-        rows = count_rows(arrays, inputs)
-        answers = self._plain.run(take_rows(arrays, inputs, padded_rows(np.arange(rows))))
-        return take_rows(dict(zip(self._names, answers, strict=True)), outputs, slice(rows))
+        memory = self._cost(arrays).memory * self._separate_rows(arrays)
+        if memory <= self._budget.plain and not self._rounds:
+            return self._run(arrays)
+        return finished(self.steps(arrays))
+
+    def steps(
+        self, arrays: Arrays, stop: Stop | None = None, work: float = math.inf
+    ) -> Generator[None, None, Arrays]:
+        """`run`, in slices within the device's budget and within `work`. It yields between them."""
+        cost, rows = self._cost(arrays), self._separate_rows(arrays)
+        memory = int(min(self._budget.plain, cost.memory * work / cost.work))
+        step = rows_within(memory, cost.memory, rounds=self._rounds)
+        large = cost.memory > self._budget.kept
+        if rows <= step and not large:
+            return self._run(arrays, stop)
+        if large:
+            require_possible(cost.memory, self._plain.device)
+        try:
+            parts: list[Arrays] = []
+            for start in range(0, rows, step):
+                if parts:
+                    yield
+                cut = slice(start, start + step) if self.manifest.batchable else slice(None)
+                some = take_rows(arrays, self.manifest.inputs, cut)
+                # An output lies in the session's arena, where it would pin a large block.
+                parts.append({name: a.copy() for name, a in self._run(some, stop).items()})
+        finally:
+            if large:
+                self._plain.release()
+        return join_rows(parts, self.manifest.outputs)
+
+    def release(self) -> None:
+        """Give back the memory that is kept for the next run."""
+        self._plain.release()
+        if self._monte_carlo:
+            self._monte_carlo.release()
 
     def sample(self, arrays: Arrays, options: Options) -> dict[str, Estimate]:
         return self.monte_carlo().estimate(arrays, options)
@@ -150,9 +191,22 @@ class Model:
                 self._unopened = {}
             return self._monte_carlo
 
+    def _separate_rows(self, arrays: Arrays) -> int:
+        """Rows that affect each other count as one."""
+        return count_rows(arrays, self.manifest.inputs) if self.manifest.batchable else 1
+
+    def _run(self, arrays: Arrays, stop: Stop | None = None) -> Arrays:
+        if not self._rounds:
+            return dict(zip(self._names, self._plain.run(arrays, stop), strict=True))
+        inputs, outputs = self.manifest.inputs, self.manifest.outputs
+        rows = count_rows(arrays, inputs)
+        answers = self._plain.run(take_rows(arrays, inputs, padded_rows(np.arange(rows))), stop)
+        return take_rows(dict(zip(self._names, answers, strict=True)), outputs, slice(rows))
+
     def _warm(self, row: Arrays) -> None:
+        most = rows_within(self._budget.plain, self._cost(row).memory, rounds=True)
         with suppress(DeviceError):
-            for size in WARMED:
+            for size in WARMED[: most.bit_length()]:
                 self._plain.run(take_rows(row, self.manifest.inputs, np.zeros(size, np.int64)))
 
 

@@ -36,7 +36,7 @@ class Chunk:
     # How many samples each final path stands for; those samples, in the order of the paths.
     counts: np.ndarray
     samples: np.ndarray
-    # Elements in the largest activation, for one row at the sites' own input size.
+    # The most that its paths need at once, for one row, in the unit of the plan's `widths`.
     width: int
 
     @property
@@ -56,20 +56,23 @@ def spans(ensemble: Ensemble) -> list[range]:
     return [range(start, min(start + size, total)) for start in range(0, total, size)]
 
 
-def plan(ensemble: Ensemble, span: range, budget: int) -> list[Chunk]:
-    """The runs for one span. None is wider than `budget`, unless it has a single path."""
-    sites = ensemble.sites
+def plan(
+    ensemble: Ensemble, span: range, budget: int, widths: Sequence[int] | None = None
+) -> list[Chunk]:
+    """The runs for one span. None is wider than `budget`, unless it has a single path.
+
+    `widths` is what one path needs from each split to the next. Without it, paths are counted.
+    """
     order, forks = _sort_paths(ensemble, span)
     leaves = np.flatnonzero(forks[-1])
     ends = np.append(leaves[1:], len(span))
     forks = forks[:, leaves]
     splits = len(forks)
-    own = [site.width for site in sites]
-    widths = np.array([*own[: splits - 1], max(own[splits - 1 :])])
+    needs = np.array(widths or [1] * splits)
     values, tables, keys = _draw(ensemble, span)
 
     chunks = []
-    for start, stop in _cuts(forks, widths, budget):
+    for start, stop in _cuts(forks, needs, budget):
         opens = forks[:, start:stop].copy()
         opens[:, 0] = True
         members = order[leaves[start:stop]]
@@ -86,7 +89,7 @@ def plan(ensemble: Ensemble, span: range, budget: int) -> list[Chunk]:
         cut = {key: table.take(members, axis=1) for key, table in cut.items()}
         feeds |= {feed_name(k, "table"): cut[id(table)] for k, table in tables.items()}
         samples = span.start + order[leaves[start] : ends[stop - 1]]
-        width = int((opens.sum(axis=1) * widths).max())
+        width = int((opens.sum(axis=1) * needs).max())
         chunks.append(Chunk(feeds, ends[start:stop] - leaves[start:stop], samples, width))
     return chunks
 

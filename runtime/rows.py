@@ -1,6 +1,6 @@
 """Count, cut and join the rows of arrays by name, wherever each has its batch axis."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,10 @@ type Arrays = dict[str, np.ndarray]
 
 
 def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
-    return next(arrays[s.name].shape[s.batch_axis] for s in specs if s.batch_axis is not None)
+    for spec in specs:
+        if (axis := spec.batch_axis) is not None:
+            return arrays[spec.name].shape[axis]
+    raise ValueError("No input has a batch axis.")
 
 
 def row_size(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
@@ -43,6 +46,15 @@ def join_rows(parts: Sequence[Arrays], specs: Sequence[Tensor]) -> Arrays:
         else np.concatenate([part[spec.name] for part in parts], spec.batch_axis)
         for spec in specs
     }
+
+
+def finished[Result](steps: Generator[None, None, Result]) -> Result:
+    """The result of work that yields between its slices."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as done:
+            return done.value
 
 
 def join_key(arrays: Arrays, manifest: Manifest) -> Hashable | None:

@@ -1,6 +1,5 @@
 """Run an ensemble through the sampler graph, one chunk at a time."""
 
-import math
 import threading
 from collections.abc import Generator, Iterator
 from functools import cache
@@ -18,18 +17,41 @@ from .options import Options
 from .plan import Chunk, plan, spans
 from .rare_drops import too_few_samples, unseen_risk, varied_gates, varies
 from .reduction import reduction_graph
-from .rows import Arrays, count_rows, row_size, take_rows
-from .session import Session
-from .sizing import WARMED, budget_for, padded_paths, padded_rows
+from .rows import Arrays, count_rows, finished, take_rows
+from .sample_cost import PathCost, SampleEstimator
+from .session import Session, Stop
+from .sizing import (
+    MIB,
+    WARMED,
+    Needs,
+    budget_for,
+    padded_paths,
+    padded_rows,
+    require_possible,
+    rows_within,
+)
 from .stages import Stages
-from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate
+from .statistics import ENTROPIES, FIELDS, Accumulator, Estimate, Piece, join_estimates, pieces
 
-PLAN_CACHE_BYTES = 64 << 20
+PLAN_CACHE_BYTES = 64 * MIB
+# Rows are taken in groups whose running statistics fit in this.
+SUMS_BYTES = 16 * MIB
 
 
 def _plan_bytes(chunks: list[Chunk]) -> int:
     # An array's own header outweighs a gate's few values.
     return sum(chunk.nbytes + 200 * len(chunk.feeds) for chunk in chunks)
+
+
+def _reduced(
+    reducer: Session, raw: Any, cuts: list[Piece], chunk: Chunk, stop: Stop | None
+) -> Iterator[tuple[Piece, dict[str, np.ndarray]]]:
+    weights = (chunk.counts / len(chunk.samples)).astype(np.float32)[None]
+    whole = raw.numpy() if len(cuts) > 1 else None
+    for piece in cuts:
+        part = raw if whole is None else np.ascontiguousarray(whole[:, *piece])
+        moments = reducer.run_bound({"raw": part, "weights": weights}, stop, to_host=True)
+        yield piece, {name: value.numpy() for name, value in moments.items()}
 
 
 class MonteCarlo:
@@ -41,16 +63,21 @@ class MonteCarlo:
         self._outputs = manifest.sampled_outputs
         self._budget = budget_for(stages.rest.device)
         self._rounds = stages.rest.device.rounds and manifest.batchable
+        # On a GPU, cutting an output into pieces would first bring it to the host.
+        self._in_pieces = stages.rest.device.kind == "cpu"
+        self._cost = SampleEstimator(stages.model, manifest, in_pieces=self._in_pieces)
+        self._reducers: list[Session] = []
         names = dict(zip(manifest.outputs, stages.rest.outputs, strict=True))
         self._graph_names = [names[output] for output in self._outputs]
 
         @cached(
             LRUCache(PLAN_CACHE_BYTES, _plan_bytes),
-            key=lambda e, span, budget: (e.samples, e.seed, e.part, span, budget),
+            key=lambda e, span, widths: (e.samples, e.seed, e.part, span, widths),
             lock=threading.Lock(),
         )
-        def planned(ensemble: Ensemble, span: range, budget: int) -> list[Chunk]:
-            chunks = plan(ensemble, span, budget)
+        def planned(ensemble: Ensemble, span: range, widths: tuple[int, ...]) -> list[Chunk]:
+            budget = self._budget.samples if self._sampler.mode == "shared" else 0
+            chunks = plan(ensemble, span, budget, widths)
             return list(map(padded_paths, chunks)) if self._rounds else chunks
 
         @cache
@@ -58,40 +85,92 @@ class MonteCarlo:
             output = self._outputs[index]
             heat = temperature_of(manifest, output)
             graph = reduction_graph(output, entropy=entropy, samples=samples, temperature=heat)
-            return Session(graph, stages.rest.device, threads)
+            self._reducers.append(session := Session(graph, stages.rest.device, threads))
+            return session
 
         self._planned, self._reducer = planned, reducer
 
     def estimate(self, arrays: Arrays, options: Options) -> dict[str, Estimate]:
-        steps = self.steps(arrays, options)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as done:
-                return done.value
+        return finished(self.steps(arrays, options))
 
-    def steps(self, arrays: Arrays, options: Options) -> Generator[None, None, dict[str, Estimate]]:
+    def needs(self, arrays: Arrays, options: Options) -> Needs:
+        rows = count_rows(arrays, self._manifest.inputs) if self._manifest.batchable else 1
+        return self._cost.needs(arrays, options, rows)
+
+    def steps(
+        self, arrays: Arrays, options: Options, stop: Stop | None = None
+    ) -> Generator[None, None, dict[str, Estimate]]:
         """Yield after each run of the graph, so that a scheduler can put other work between."""
-        ensembles, wanted = self._ensembles(options), options.fields or FIELDS
+        ensembles, cost = self._ensembles(options), self._cost(arrays)
+        size = rows = count_rows(arrays, self._manifest.inputs)
+        if self._manifest.batchable:
+            size = rows_within(
+                SUMS_BYTES, self._cost.sums_bytes(cost, options), rounds=self._rounds
+            )
+        large = max(cost.graph.memory, *cost.widths) > self._budget.kept
+        if large:
+            require_possible(self.needs(arrays, options).memory, self._stages.rest.device)
+        try:
+            parts = []
+            for start in range(0, rows, size):
+                some = arrays
+                if size < rows:
+                    some = take_rows(arrays, self._manifest.inputs, slice(start, start + size))
+                parts.append((yield from self._group(some, options, ensembles, cost, stop)))
+        finally:
+            if large:
+                self.release()
+        return {
+            output.name: join_estimates([part[output.name] for part in parts], output)
+            for output in self._outputs
+        }
+
+    def check(self, options: Options) -> None:
+        """Refuse now what `steps` would refuse for any input."""
+        self._ensembles(options)
+
+    def release(self) -> None:
+        for session in filter(None, (self._stages.prefix, self._stages.rest, *self._reducers)):
+            session.release()
+
+    def warm(self, row: Arrays) -> None:
+        """Run each size to which counts are rounded, as far as the budget can ask for it."""
+        ensemble = Ensemble(self._sampler.sites, 2, seed=0)
+        chunk = plan(ensemble, range(2), 0, self._cost(row).widths)[0]
+        for size in WARMED if self._sampler.mode != "single" else WARMED[:1]:
+            if size == 1 or size * chunk.width <= 2 * self._budget.samples:
+                # Rows of paths are one axis, so every mix of the two has one of these sizes.
+                given = self._prefix(row, np.zeros(size, np.int64))
+                self._stages.rest.run_bound(given | chunk.feeds)
+
+    def _group(
+        self,
+        arrays: Arrays,
+        options: Options,
+        ensembles: list[Ensemble],
+        cost: PathCost,
+        stop: Stop | None,
+    ) -> Generator[None, None, dict[str, Estimate]]:
+        wanted = options.fields or FIELDS
         entropy = any(name in wanted for name in ENTROPIES)
         reducers = [
             self._reducer(index, entropy and bool(output.activation), options.return_samples)
             for index, output in enumerate(self._outputs)
         ]
         total = count_rows(arrays, self._manifest.inputs)
-        kept = options.samples if options.return_samples else 0
-        sums = [Accumulator(output, total, kept) for output in self._outputs]
+        kept, spread = options.samples * options.return_samples, self._cost.keeps_spread(options)
+        sums = [Accumulator(output, total, kept, spread=spread) for output in self._outputs]
         rows, drawn, varied = np.arange(total), 0, False
         seen_gates: set[int] = set()
         prefixes: dict[bytes, dict[str, Any]] = {}
         for ensemble in ensembles:
-            for chunk, some, raw in self._runs(ensemble, arrays, rows, prefixes):
-                weights = (chunk.counts / len(chunk.samples)).astype(np.float32)[None]
-                for name, reducer, into in zip(self._graph_names, reducers, sums, strict=True):
-                    moments = reducer.run_bound(
-                        {"raw": raw[name], "weights": weights}, to_host=True
-                    )
-                    into.add({n: value.numpy() for n, value in moments.items()}, chunk, some, drawn)
+            for chunk, some, raw in self._runs(ensemble, arrays, rows, prefixes, cost, stop):
+                for index, name in enumerate(self._graph_names):
+                    shape = raw[name].shape()[1:]
+                    cuts = pieces(self._outputs[index], shape) if self._in_pieces else [()]
+                    # Taken out, so that it is not held while the next run makes its own.
+                    reduced = _reduced(reducers[index], raw.pop(name), cuts, chunk, stop)
+                    sums[index].add(reduced, shape, chunk, some, drawn)
                 yield
             drawn += ensemble.samples
             if options.tolerance is None or drawn == options.samples:
@@ -109,56 +188,44 @@ class MonteCarlo:
             for output, into in zip(self._outputs, sums, strict=True)
         }
 
-    def check(self, options: Options) -> None:
-        """Refuse now what `steps` would refuse for any input."""
-        self._ensembles(options)
-
-    def warm(self, row: Arrays) -> None:
-        """Run each size to which counts are rounded, as far as the budget can ask for it."""
-        ensemble = Ensemble(self._sampler.sites, 2, seed=0)
-        chunk = plan(ensemble, range(2), budget=0)[0]
-        for size in WARMED if self._sampler.mode != "single" else WARMED[:1]:
-            if size == 1 or size * chunk.width <= 2 * self._budget.samples:
-                # Rows of paths are one axis, so every mix of the two has one of these sizes.
-                given = self._prefix(row, np.zeros(size, np.int64))
-                self._stages.rest.run_bound(given | chunk.feeds)
-
     def _runs(
         self,
         ensemble: Ensemble,
         arrays: Arrays,
         rows: np.ndarray,
         prefixes: dict[bytes, dict[str, Any]],
+        cost: PathCost,
+        stop: Stop | None,
     ) -> Iterator[tuple[Chunk, np.ndarray, dict[str, Any]]]:
         """Each run of the graph: its chunk of samples, its rows, and its outputs on the device.
 
         `prefixes` keeps the last prefix, for a next ensemble that begins with the same rows.
         """
-        mode, batchable = self._sampler.mode, self._manifest.batchable
-        growth = row_size(arrays, self._manifest.inputs) / self._sampler.input_size
-        # A power of two, so that inputs of similar sizes share a cached plan.
-        growth = 2.0 ** round(math.log2(growth))
-        budget = int(self._budget.samples / growth) if mode == "shared" else 0
         first, *later = spans(ensemble)
-        opening = self._planned(ensemble, first, budget)
-        step = max(1, int(self._budget.rows / growth / max(chunk.width for chunk in opening)))
-        step = 1 if mode == "single" else step if batchable else len(rows)
+        opening = self._planned(ensemble, first, cost.widths)
+        step = min(
+            rows_within(self._budget.rows, max(c.width for c in opening), rounds=self._rounds),
+            rows_within(self._budget.plain, cost.graph.stretches[0], rounds=self._rounds),
+        )
+        step = (
+            1 if self._sampler.mode == "single" else step if self._manifest.batchable else len(rows)
+        )
         for start in range(0, len(rows), step):
             some = rows[start : start + step]
             if some.tobytes() not in prefixes:
                 prefixes.clear()
-                prefixes[some.tobytes()] = self._prefix(arrays, some)
+                prefixes[some.tobytes()] = self._prefix(arrays, some, stop)
             given = prefixes[some.tobytes()]
-            plans = chain([opening], (self._planned(ensemble, span, budget) for span in later))
+            plans = chain([opening], (self._planned(ensemble, span, cost.widths) for span in later))
             for chunk in chain.from_iterable(plans):
-                yield chunk, some, self._stages.rest.run_bound(given | chunk.feeds)
+                yield chunk, some, self._stages.rest.run_bound(given | chunk.feeds, stop)
 
-    def _prefix(self, arrays: Arrays, rows: np.ndarray) -> dict[str, Any]:
+    def _prefix(self, arrays: Arrays, rows: np.ndarray, stop: Stop | None = None) -> dict[str, Any]:
         """Those rows, and all that is computed from them before the first site."""
         given = take_rows(
             arrays, self._manifest.inputs, padded_rows(rows) if self._rounds else rows
         )
-        return given | self._stages.prefix.run_bound(given) if self._stages.prefix else given
+        return given | self._stages.prefix.run_bound(given, stop) if self._stages.prefix else given
 
     def _ensembles(self, options: Options) -> list[Ensemble]:
         """One ensemble; or, to stop early, independent blocks: part of a hypercube is not one."""

@@ -15,6 +15,8 @@ from .session import Session
 class Stages:
     prefix: Session | None
     rest: Session
+    # The whole graph, without its large weights.
+    model: onnx.ModelProto
 
 
 def open_stages(
@@ -34,13 +36,13 @@ def open_stages(
     late = [node for node in model.graph.node if noisy.intersection(node.output)]
     crossing = {name for node in late for name in _operands(node)} & early - data_inputs
     if not crossing:
-        return Stages(None, Session(graph, device, threads, many_shapes=True))
+        return Stages(None, Session(graph, device, threads, many_shapes=True), model)
 
     described = {value.name: value for value in model.graph.value_info}
     outputs = [described.get(name, onnx.ValueInfoProto(name=name)) for name in sorted(crossing)]
     prefix = Session(_part(graph, inputs, outputs), device, threads)
     rest = _part(graph, inputs + prefix.output_types(), model.graph.output)
-    return Stages(prefix, Session(rest, device, threads, many_shapes=True))
+    return Stages(prefix, Session(rest, device, threads, many_shapes=True), model)
 
 
 def _operands(node: onnx.NodeProto) -> Iterator[str]:

@@ -69,7 +69,8 @@ def test_a_plan_gives_every_sample_its_own_noise_once_within_the_budget(
     sites, samples, budget, seed
 ):
     ensemble = Ensemble(sites, samples, seed)
-    chunks = [chunk for span in spans(ensemble) for chunk in plan(ensemble, span, budget)]
+    widths = [site.width for site in sites[: split_count(sites)]]
+    chunks = [chunk for span in spans(ensemble) for chunk in plan(ensemble, span, budget, widths)]
     assert sorted(np.concatenate([chunk.samples for chunk in chunks])) == list(range(samples))
     for chunk in chunks:
         assert chunk.width <= budget or len(chunk.counts) == 1
