@@ -12,6 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..offline.calibrate import calibrate
+    from ..offline.data import shown
     from ..runtime.calibration import LEVELS
 
     fitted = calibrate(args.bundle, args.data, args.output, **job_options(args, *LABEL_OPTIONS))
@@ -25,4 +26,4 @@ def run(args: argparse.Namespace) -> None:
     print(f"{found}, from {fitted.fit_rows:,} rows.")
     most = len(fit.thresholds) / LEVELS
     print(f"Thresholds for a coverage of up to {most}, from the other {fitted.threshold_rows:,}.")
-    print(f"Wrote {args.output}, for {ensemble.samples} samples of seed {ensemble.seed}.")
+    print(f"Wrote {shown(args.output)}, for {ensemble.samples} samples of seed {ensemble.seed}.")

@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..offline.data import shown
     from ..offline.evaluate import evaluate
     from ..offline.page import number
 
@@ -35,7 +36,9 @@ def run(args: argparse.Namespace) -> None:
     print(" " * width + "".join(f"{side:>12}" for side in sides))
     for name in columns[-1]:
         print(name.ljust(width) + "".join(f"{number(one.get(name)):>12}" for one in columns))
-    print(f"Measured on {report['rows']:,} rows. The report is {args.output / 'report.html'}.")
+    print(
+        f"Measured on {report['rows']:,} rows. The report is {shown(args.output / 'report.html')}."
+    )
 
 
 def _headlines(found: Mapping[str, Any]) -> Iterator[tuple[str, float | None]]:

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,12 @@ def configure_job(parser: argparse.ArgumentParser, result: str, meaning: str) ->
         type=names,
         default=(),
         help="the columns that feed the model, in its order; FIRST..LAST is a range",
+    )
+    reading.add_argument(
+        "--encoding",
+        metavar="NAME",
+        default="utf-8",
+        help="of a text file, such as windows-1252 or utf-16; default: utf-8",
     )
     reading.add_argument("--truncate", action="store_true", help="cut a text that is too long")
     reading.add_argument("--batch-size", metavar="N", type=int, help="rows in one run")
@@ -57,7 +64,9 @@ def names(text: str) -> list[str]:
 def job_options(args: argparse.Namespace, *more: str) -> dict[str, Any]:
     """The shared options and `more`, by keyword. From here on, SIGTERM cleans up as Ctrl-C does."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    shared = "samples", "seed", "columns", "truncate", "batch_size", "device", "threads"
+    # Pillow remarks on each photo with damaged metadata, and reads its pixels all the same.
+    warnings.filterwarnings("ignore", module="PIL")
+    shared = "samples", "seed", "columns", "encoding", "truncate", "batch_size", "device", "threads"
     return {name: getattr(args, name) for name in (*shared, *more)} | {"progress": not args.quiet}
 
 

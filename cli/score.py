@@ -24,11 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from ..offline.data import shown
     from ..offline.score import score
 
     options = job_options(args, "fields", "coverage", "keep_going", "ray")
     summary = score(args.bundle, args.data, args.output, **options)
     warn([*summary.notes, *summary.faults])
     bad = f" Bad rows: {summary.bad_rows:,}, with the cause of each." if summary.bad_rows else ""
-    print(f"Wrote {summary.rows:,} rows to {args.output}.{bad}")
+    print(f"Wrote {summary.rows:,} rows to {shown(args.output)}.{bad}")
     return SOME_ROWS_BAD if summary.bad_rows else 0

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..runtime.manifest import Manifest
 from .cells import decoded
 from .data import Data, row_name
 from .formats import open_data, reading
-from .matching import Match, match_columns, wanted_names
+from .matching import Match, match_columns, resolve, wanted_names
 
 RUN_ELEMENTS = 1 << 20
 MAX_RUN_ROWS = 1024
@@ -64,7 +65,10 @@ class Source:
         """Those that begin at row `start` or later."""
         for batch in dropwhile(lambda batch: batch.first < start, self._cut()):
             if self.plan.match.kind == "image":
-                cells = decoded(batch.table[self.plan.match.columns[0][0]]).to_pylist()
+                cells: Sequence[object] = decoded(
+                    batch.table[self.plan.match.columns[0][0]]
+                ).to_pylist()
+                cells = self.data.files[batch.first : batch.first + len(batch)] or cells
                 batch = replace(batch, images=[self._image(cell) for cell in cells])
             yield batch
 
@@ -99,15 +103,33 @@ def open_source(
     columns: Sequence[str] = (),
     labels: Sequence[str] = (),
     batch_size: int | None = None,
+    encoding: str = "utf-8",
     typed: bool = False,
 ) -> Source:
+    """With `typed`, the columns of a CSV file that feed the model numbers also hold numbers."""
     if batch_size is not None and batch_size < 1:
         raise InputError("The batch size must be at least 1.")
     wanted = wanted_names(manifest, [*columns, *labels])
-    data = open_data(Path(path), manifest, wanted, typed=typed)
+    data = open_data(Path(path), manifest, wanted, encoding)
     match = match_columns(data, manifest, columns, labels)
+    if data.with_numbers:
+        fed = [name for group in match.columns for name in group] if match.kind == "arrays" else []
+        with reading(data.path):
+            data = data.with_numbers(
+                [*fed, *_targets(data, manifest, labels)], fed if typed else ()
+            )
     rows = 1 if _runs_alone(manifest, match) else batch_size or _run_rows(data, manifest)
     return Source(data, Plan(data.path, match, data.decimal, rows))
+
+
+def _targets(data: Data, manifest: Manifest, labels: Sequence[str]) -> list[str]:
+    """The columns that may hold the values of a regression."""
+    found: list[str] = []
+    for output in manifest.outputs if labels else ():
+        for name in (*labels, *(output.labels or ())) if output.task == "regression" else ():
+            with suppress(InputError):
+                found += resolve(data, [name])
+    return found
 
 
 def _runs_alone(manifest: Manifest, match: Match) -> bool:

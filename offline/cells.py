@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from ..errors import InputError
 
-# The decimal mark of a file with semicolons, in which every point could also mark thousands.
+# The decimal mark of a file that shows neither, or both. Each number must then speak for itself.
 UNKNOWN_MARK = "?"
+_MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -118,15 +119,15 @@ def _from_text(column: pa.Array, decimal: str) -> np.ndarray:
     text = pc.replace_substring(pc.utf8_trim_whitespace(column), "\N{MINUS SIGN}", "-")
     if pc.any(pc.starts_with(text, "[")).as_py():
         return _from_json(text)
-    if decimal != "." and pc.any(pc.match_substring(text, ".")).as_py():
-        doubt = (
-            "but the file's decimal mark is a comma"
-            if decimal == ","
-            else "whose point may mark thousands, as nothing else in the file tells. Save it with "
-            "commas between its cells, or without thousands separators"
+    if decimal == "," and pc.match_substring(text, ".").true_count:
+        raise InputError(f"holds {_shown(column)}, but the file's decimal mark is a comma")
+    if decimal == UNKNOWN_MARK and pc.match_substring_regex(text, _MAYBE_THOUSANDS).true_count:
+        raise InputError(
+            f"holds {_shown(column)}, whose point or comma may mark thousands, as the file's other "
+            "numbers do not settle it. Save it with commas between its cells, or without "
+            "thousands separators"
         )
-        raise InputError(f"holds {_shown(column)}, {doubt}")
-    if decimal == ",":
+    if decimal != ".":
         text = pc.replace_substring(text, ",", ".")
     text = pc.if_else(pc.is_in(text, pa.array(["", "NA", "N/A", "NULL", "null"])), None, text)
     for kind in (pa.int64(), pa.float64(), pa.bool_()):

@@ -2,8 +2,7 @@
 
 from ..errors import InputError
 from ..runtime.manifest import Output
-from .data import Data, folded
-from .formats import PATH
+from .data import PATH, Data, folded
 from .matching import listed
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}

@@ -33,7 +33,8 @@ def write_csv(
             columns = list(group)
             joined = _harmless(columns, separator) if text else None
             cells += [joined] if joined else [_csv_cells(one, separator) for one in columns]
-        file.write("\n".join([*_join(cells, separator).to_pylist(), ""]).encode())
+        lines = _join([_join(cells, separator), ""], "\n")
+        file.write(lines.buffers()[2])
 
 
 def _join(columns: Sequence[pa.Array], separator: str) -> pa.Array:
@@ -45,8 +46,9 @@ def _harmless(columns: Sequence[pa.Array], separator: str) -> pa.Array | None:
     joined = _join(columns, separator)
     cell = rf'([+-][0-9.]+([eE][+-]?[0-9]+)?|[^=+\-@\t"\r\n{separator}][^"\r\n{separator}]*|)'
     matches = pc.match_substring_regex(joined, f"^{cell}({separator}{cell})*$")
-    separators = pc.max(pc.count_substring(joined, separator)).as_py()
-    return None if matches.false_count or separators >= len(columns) else joined
+    codes = np.frombuffer(joined.buffers()[2], np.uint8)
+    inner = np.count_nonzero(codes == ord(separator)) - len(joined) * (len(columns) - 1)
+    return None if matches.false_count or inner else joined
 
 
 def _spread(kind: pa.DataType) -> tuple[int, ...] | None:

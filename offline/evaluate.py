@@ -19,6 +19,7 @@ from ..runtime.rows import Arrays, take_rows
 from .answers import Answer, aligned, plain_answer, sampled_answer
 from .batches import Source
 from .convergence import add_probe, error_against_samples, rows_needed
+from .data import shown
 from .labelled import Settings, each_group, random_rows
 from .maps import Map, least_certain
 from .matching import listed
@@ -95,9 +96,9 @@ def _measure(
 
     notes = [*source.data.notes, *target.notes, *(strange.data.notes if strange else ())]
     report: Report = {
-        "bundle": Path(path).resolve().name,
+        "bundle": shown(Path(path).resolve().name),
         "version": bundle.version,
-        "data": source.data.path.resolve().name,
+        "data": shown(source.data.path.resolve().name),
         "output": output.name,
         "task": output.task,
         "rows": total,
@@ -110,7 +111,8 @@ def _measure(
     } | {side: tally.measures() for side, tally in tallies.items()}
     notes += _class_notes((report["sampled"] or report["plain"]).get("classes", {}), output)
     if strange and (ensemble or output.activation):
-        report["unfamiliar"] = {"data": strange.data.path.resolve().name, "rows": strange.data.rows}
+        name = shown(strange.data.path.resolve().name)
+        report["unfamiliar"] = {"data": name, "rows": strange.data.rows}
         found = _unfamiliar(model, strange, output, ensemble, familiar, settings)
         for key, value in found.items():
             side, _, doubt = key.partition(".")

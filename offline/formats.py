@@ -1,6 +1,5 @@
 """Open a file or a folder of images as `Data`."""
 
-import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -15,25 +14,23 @@ from ..errors import DropserveError, InputError
 from ..runtime.manifest import Manifest
 from .csv_files import open_csv
 from .data import Chunk, Data
+from .image_folders import open_images
 from .jsonl_files import open_jsonl
+from .lines import TextFile
 from .numpy_files import open_numpy
 
-PATH, LABEL = "path", "label"
-# Kinds that cannot be decoded are listed too, so that such a picture is a bad row and not a gap.
-IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".heic")
 
-
-def open_data(path: Path, manifest: Manifest, wanted: Collection[str], *, typed: bool) -> Data:
-    """`wanted` holds the names that a header may have; `typed` is as for `open_csv`."""
+def open_data(path: Path, manifest: Manifest, wanted: Collection[str], encoding: str) -> Data:
+    """`wanted` holds the names that a header may have."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with reading(path):
         path.stat()
         if path.is_dir():
-            data = _open_images(path, manifest)
+            data = open_images(path, manifest)
         elif suffix in (".csv", ".tsv", ".txt"):
-            data = open_csv(path, wanted, typed=typed)
+            data = open_csv(TextFile(path, encoding), wanted)
         elif suffix in (".jsonl", ".ndjson"):
-            data = open_jsonl(path)
+            data = open_jsonl(TextFile(path, encoding))
         elif suffix in (".npy", ".npz"):
             data = open_numpy(path, manifest)
         elif suffix in (".parquet", ".pq"):
@@ -84,35 +81,3 @@ def _read_parquet(path: Path, index: dict[str, range], size: int) -> Iterator[Ch
                 table = table.add_column(0, name, pa.array(ids[first : first + len(table)]))
             first += len(table)
             yield table, None
-
-
-def _open_images(folder: Path, manifest: Manifest) -> Data:
-    if not (manifest.preprocessing and manifest.preprocessing.kind == "image"):
-        raise InputError(
-            f"{folder} is a folder. Only images are read from one, and the bundle does not say how "
-            "images are prepared. Give one file with the model's inputs, or export the model with "
-            "--transform (preprocessing= in Python)."
-        )
-
-    def fail(error: OSError) -> None:
-        raise InputError(f"{error.filename} cannot be listed: {error.strerror}.")
-
-    found: list[str] = []
-    others: list[str] = []
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        for name in names:
-            if not name.startswith("."):
-                relative = Path(parent, name).relative_to(folder).as_posix()
-                (found if name.lower().endswith(IMAGES) else others).append(relative)
-    if not found:
-        raise InputError(f"{folder} holds no JPEG, PNG or WebP files.")
-    found.sort()
-    columns = {PATH: pa.array(found)}
-    if any("/" in name for name in found):
-        columns[LABEL] = pa.array([name.split("/")[0] if "/" in name else None for name in found])
-    table = pa.table(columns)
-    notes = (
-        [f"Files that are not images: {len(others):,}, such as {min(others)}."] if others else []
-    )
-    return Data(folder, list(columns), len(found), lambda _: iter([(table, None)]), ".", (*notes,))

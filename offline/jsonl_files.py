@@ -12,18 +12,18 @@ import pyarrow as pa
 from ..errors import InputError
 from .cells import is_list
 from .data import Chunk, Data, row_name
-from .lines import CHUNK_CHARACTERS, open_text
+from .lines import CHUNK_CHARACTERS, TextFile
 
 MAX_KEYS = 100_000
 _MISFITS = (pa.ArrowException, OverflowError, UnicodeError)
 
 
-def open_jsonl(path: Path) -> Data:
+def open_jsonl(file: TextFile) -> Data:
     # A key may first appear, or change its type, on the last line: hence a pass over them all.
     kinds: dict[str, pa.DataType] = {}
     beyond_floats = set()
     rows = 0
-    for _, records in _objects(path):
+    for _, records in _objects(file):
         rows += len(records)
         for key in dict.fromkeys(key for record in records for key in record):
             values = [record.get(key) for record in records]
@@ -31,16 +31,16 @@ def open_jsonl(path: Path) -> Data:
             if kinds[key] == pa.int64() and max(abs(value or 0) for value in values) > 2**53:
                 beyond_floats.add(key)
         if len(kinds) > MAX_KEYS:
-            raise InputError(f"{path} has more than {MAX_KEYS:,} different keys.")
+            raise InputError(f"{file.path} has more than {MAX_KEYS:,} different keys.")
     kinds |= {key: pa.json_() for key in beyond_floats if kinds[key] != pa.int64()}
-    return Data(path, list(kinds), rows, partial(_read, path, kinds))
+    return Data(file.path, list(kinds), rows, partial(_read, file, kinds))
 
 
-def _objects(path: Path) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
+def _objects(file: TextFile) -> Iterator[tuple[list[int], list[dict[str, Any]]]]:
     """A chunk at a time: the lines that are not empty, and their objects."""
-    first, count = 1, 0
-    with open_text(path) as file:
-        while texts := file.readlines(CHUNK_CHARACTERS):
+    first, count, path = 1, 0, file.path
+    with file.open() as stream:
+        while texts := stream.readlines(CHUNK_CHARACTERS):
             filled = {line: text for line, text in enumerate(texts, first) if text.strip()}
             numbered = enumerate(filled.items(), count)
             if records := [_object(text, path, row, line) for row, (line, text) in numbered]:
@@ -80,8 +80,8 @@ def _exact_type(values: list[Any]) -> pa.DataType:
     return pa.json_() if blurred or pa.types.is_struct(inner) else kind
 
 
-def _read(path: Path, kinds: dict[str, pa.DataType], size: int) -> Iterator[Chunk]:
-    for lines, records in _objects(path):
+def _read(file: TextFile, kinds: dict[str, pa.DataType], size: int) -> Iterator[Chunk]:
+    for lines, records in _objects(file):
         columns = {}
         for key, kind in kinds.items():
             values = [record.get(key) for record in records]

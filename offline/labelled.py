@@ -14,7 +14,7 @@ from ..runtime.options import Options, options_for
 from ..runtime.rows import Arrays
 from .batches import Batch, Source, open_source
 from .cells import take
-from .formats import LABEL
+from .data import LABEL
 from .progress import progress_bar
 from .running import bad_row, in_order, run_rows
 from .truth import Target, choose_head, find_target, read_truth
@@ -30,6 +30,7 @@ class Settings:
     head: str | None = None
     ignore: str | float | None = None
     columns: Sequence[str] = ()
+    encoding: str = "utf-8"
     truncate: bool = False
     batch_size: int | None = None
     device: str = "auto"
@@ -46,7 +47,12 @@ class Settings:
     def open(self, path: str | os.PathLike[str], manifest: Manifest) -> Source:
         labels = self.label_names or [LABEL]
         return open_source(
-            path, manifest, columns=self.columns, labels=labels, batch_size=self.batch_size
+            path,
+            manifest,
+            columns=self.columns,
+            labels=labels,
+            batch_size=self.batch_size,
+            encoding=self.encoding,
         )
 
     def target(self, source: Source, manifest: Manifest) -> Target:

@@ -7,8 +7,7 @@ from typing import Literal
 from ..errors import InputError
 from ..runtime.manifest import Manifest
 from ..runtime.tables import split_columns
-from .data import Data, folded
-from .formats import LABEL, PATH
+from .data import LABEL, PATH, Data, folded
 
 TEXT, PAIR, IMAGE = "text", "text_pair", "image"
 # More numbered columns than this are not looked for.

@@ -16,7 +16,7 @@ from ..runtime.model import load
 from ..runtime.options import options_for
 from .batches import Source, open_source
 from .cluster import Cluster, score_on_cluster
-from .formats import PATH
+from .data import PATH
 from .progress import progress_bar
 from .results import value_names
 from .running import BadRow, in_order
@@ -49,6 +49,7 @@ def score(
     fields: Sequence[str] | None = None,
     coverage: float | None = None,
     columns: Sequence[str] = (),
+    encoding: str = "utf-8",
     truncate: bool = False,
     keep_going: bool = False,
     batch_size: int | None = None,
@@ -71,7 +72,9 @@ def score(
     typed = suffix in (".parquet", ".jsonl")
 
     with staged_file(target) as path:
-        source = open_source(data, manifest, columns=columns, batch_size=batch_size, typed=typed)
+        source = open_source(
+            data, manifest, columns=columns, batch_size=batch_size, encoding=encoding, typed=typed
+        )
         kept = _kept(source, arrays=suffix == ".npz")
         job = Job(source.plan, options, kept, suffix != ".npz", truncate, keep_going)
         if ray:

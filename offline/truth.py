@@ -15,8 +15,7 @@ from . import masks
 from .batches import Source
 from .cells import decoded, innermost, is_text, numbers
 from .class_folders import folder_classes
-from .data import folded
-from .formats import LABEL
+from .data import LABEL, folded
 from .matching import find, in_order_of, listed, resolve
 
 

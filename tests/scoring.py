@@ -1,10 +1,13 @@
 """Small bundles for the tests of jobs over files. Each is exported once in a process."""
 
+import csv
+import json
 import tempfile
 from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import torch
 from sourcing import letter_tokenizer
 from torch import nn
@@ -12,6 +15,7 @@ from torch import nn
 import dropserve
 from dropserve.cli.main import main
 from dropserve.export import export_model
+from dropserve.offline.score import score
 from dropserve.runtime.bundle import read_bundle, write_manifest
 from dropserve.runtime.manifest import ImagePreprocessing, TextPreprocessing
 
@@ -151,3 +155,20 @@ def labelled(rows, seed):
     tags = plain["tags"] / 3 > random.logistic(size=(rows, 2))
     size = plain["size"] + random.normal(size=(rows, 2)) * [0.5, 2]
     return dict(zip(("x", *TASKS), (x, kind, kind, yes, yes, tags, size), strict=True))
+
+
+def read(path):
+    if path.suffix == ".parquet":
+        return pq.read_table(path).to_pylist()
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
+
+
+def scored(tmp_path, name, content, bundle=None, out="out.jsonl", **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    score(bundle or classifier(), tmp_path / name, tmp_path / out, threads=1, **options)
+    return read(tmp_path / out)
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(np.array(actual, float), expected, rtol=1e-4, atol=1e-5)

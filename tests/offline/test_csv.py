@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dropserve import InputError
-from dropserve.offline import csv_files, csv_writer
+from dropserve.offline import csv_files, csv_header, csv_rows, csv_writer
+from dropserve.offline.lines import TextFile
 
-SEPARATORS = st.sampled_from(csv_files.SEPARATORS)
+SEPARATORS = st.sampled_from(csv_header.SEPARATORS)
 USUAL = st.sampled_from(["1", "-2.5", "", "a b", "é"])
 CELLS = USUAL | st.text('a1 ,;|\t"\n\r=-\ufeff', max_size=4)
 ROWS = st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=6)
@@ -19,11 +20,11 @@ ROWS = st.lists(st.lists(CELLS, min_size=3, max_size=3), min_size=1, max_size=6)
 
 def read(path, size, *, quick):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(csv_files, "CHUNK_CHARACTERS", size)
+        patch.setattr(csv_rows, "CHUNK_CHARACTERS", size)
         if not quick:
-            patch.setattr(csv_files, "_tidy_rows", lambda *_: None)
+            patch.setattr(csv_rows, "_tidy_lines", lambda *_: None)
         try:
-            data = csv_files.open_csv(path, ["x", "y", "z"], typed=False)
+            data = csv_files.open_csv(TextFile(path), ["x", "y", "z"])
         except InputError as error:
             return str(error)
         chunks = [zip(lines.tolist(), t.to_pylist(), strict=True) for t, lines in data.read(0)]
@@ -45,8 +46,19 @@ def test_a_file_reads_alike_by_either_parser_in_any_chunks(
     assert read(path, size, quick=True) == read(path, 1000, quick=False)
 
 
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(ROWS, SEPARATORS, st.sampled_from(["", "Title\n", '"Open\n\n']), st.integers(1, 30))
+def test_cells_are_read_as_they_were_written(tmp_path_factory, rows, separator, title, size):
+    text, names = io.StringIO(), ["x", "y", "wrapped\nheading"]
+    csv.writer(text, delimiter=separator, quoting=csv.QUOTE_ALL).writerows([names, *rows])
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    path.write_bytes((title + text.getvalue()).encode())
+    expected = [dict(zip(names, row, strict=True)) for row in rows if "".join(row).strip()]
+    assert [row for _, row in read(path, size, quick=True)[2]] == expected
+
+
 def test_an_ordinary_file_takes_the_quick_way(tmp_path, monkeypatch):
-    monkeypatch.delattr(csv_files, "_any_rows")
+    monkeypatch.delattr(csv_rows, "_any_rows")
     (tmp_path / "in.csv").write_bytes(b'x,y,z\r\n1,"Smith, ""J""",\r\n,2,3')
     rows = [(2, {"x": "1", "y": 'Smith, "J"', "z": ""}), (3, {"x": "", "y": "2", "z": "3"})]
     assert read(tmp_path / "in.csv", 1000, quick=True) == (2, (), rows)

@@ -1,6 +1,5 @@
 """`dropserve score`: every format in and out, matched by name, with no row lost."""
 
-import csv
 import gzip
 import json
 import signal
@@ -19,12 +18,15 @@ from hypothesis import strategies as st
 from scoring import (
     CLASSES,
     COLUMNS,
+    assert_close,
     classifier,
     features,
     heads,
     model,
     pictures,
+    read,
     run,
+    scored,
     variant,
     words,
 )
@@ -45,23 +47,6 @@ CSV = "\n".join([",".join(RECORDS[0]), *(",".join(map(str, r.values())) for r in
 
 def lines_of(records):
     return "".join(json.dumps(record) + "\n" for record in records)
-
-
-def read(path):
-    if path.suffix == ".parquet":
-        return pq.read_table(path).to_pylist()
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
-
-
-def scored(tmp_path, name, content, bundle=None, out="out.jsonl", **options):
-    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    score(bundle or classifier(), tmp_path / name, tmp_path / out, threads=1, **options)
-    return read(tmp_path / out)
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(np.array(actual, float), expected, rtol=1e-4, atol=1e-5)
 
 
 def assert_predicted(rows, x=X):
