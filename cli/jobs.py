@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-LABEL_OPTIONS = ("label", "head", "ignore")
+LABEL_OPTIONS = ("label", "head", "ignore", "classes")
 
 
 def configure_job(parser: argparse.ArgumentParser, result: str, meaning: str) -> None:
@@ -52,6 +52,13 @@ def configure_labels(parser: argparse.ArgumentParser) -> None:
         type=names,
         default=(),
         help="the column or array of labels, or several as for --columns; default: label",
+    )
+    labels.add_argument(
+        "--classes",
+        metavar="A,B,C",
+        type=names,
+        default=(),
+        help="the classes as the data spells them, in the model's order; default: the bundle's",
     )
     labels.add_argument("--head", metavar="NAME", help="their output, where several have a task")
     labels.add_argument("--ignore", metavar="VALUE", help="the label of a position that has none")

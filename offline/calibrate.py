@@ -9,12 +9,22 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, UncertaintyUnavailableError
-from ..runtime.bundle import Bundle, read_bundle, staged, write_manifest
+from ..runtime.bundle import (
+    MANIFEST,
+    PLAIN,
+    Bundle,
+    read_bundle,
+    read_manifest,
+    staged,
+    write_manifest,
+)
 from ..runtime.manifest import Calibration, Fit, Manifest, Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
+from ..runtime.permissions import narrow
 from ..runtime.rows import Arrays
 from ..runtime.statistics import Estimate, rows_first
+from .agreement import Agreement
 from .answers import (
     aligned,
     classes_last,
@@ -52,6 +62,7 @@ class _Job:
     target: Target
     options: Options
     settings: Settings
+    agreement: Agreement
 
     def model(self, manifest: Manifest) -> Model:
         bundle = replace(self.bundle, manifest=manifest)
@@ -108,8 +119,7 @@ def calibrate(
     manifest = original.manifest
     if manifest.sampler is None:
         raise UncertaintyUnavailableError(manifest.no_sampler_reason)
-    if Path(destination).resolve() == Path(bundle).resolve():
-        raise InputError("A calibration is written as a new bundle. Choose another folder.")
+    _require_free(Path(destination), Path(bundle), manifest)
     source = settings.open(data, manifest)
     target, ensemble = settings.target(source, manifest), settings.ensemble(manifest)
     output, total = target.output, source.data.rows
@@ -129,18 +139,34 @@ def calibrate(
     def calibrated(fit: Fit) -> Manifest:
         return manifest.model_copy(update={"calibration": record(fit)})
 
-    job = _Job(original, source, target, ensemble, settings)
+    job = _Job(original, source, target, ensemble, settings, Agreement(target))
     with staged(destination) as folder:
         # The thresholds keep their promise only on rows that nothing else was fitted to.
         most = MAX_LOGITS // (ensemble.samples * (output.class_count or 1))
         first = random_rows(total, min(total // 3, max(most, MIN_ROWS)))
         fit = _temperature(job, first, most) if output.activation else _noise(job, first)
         thresholds = _thresholds(job, job.model(calibrated(fit)), ~first)
+        job.agreement.require_the_models_order()
+        job.agreement.require_better_than_chance()
         fit = fit.model_copy(update={"thresholds": thresholds})
         for name, content in original.files.items():
             (folder / name).write_bytes(content)
         write_manifest(folder, calibrated(fit))
+        for path in folder, *folder.iterdir():
+            narrow(path, like=Path(bundle, path.relative_to(folder)))
     return Fitted(output, fit, record(fit), int(first.sum()), int((~first).sum()), tuple(notes))
+
+
+def _require_free(destination: Path, bundle: Path, manifest: Manifest) -> None:
+    """Only another calibration of the same network is replaced, since that can be made again."""
+    if destination.resolve() == bundle.resolve():
+        raise InputError("A calibration is written as a new bundle. Choose another folder.")
+    there = read_manifest(destination) if (destination / MANIFEST).exists() else manifest
+    if there.files.get(PLAIN) != manifest.files[PLAIN]:
+        raise InputError(
+            f"{destination} holds the bundle of another network, so it was left as it is. "
+            "Delete it, or choose another folder."
+        )
 
 
 def _temperature(job: _Job, chosen: np.ndarray, most: int) -> Fit:
@@ -151,7 +177,8 @@ def _temperature(job: _Job, chosen: np.ndarray, most: int) -> Fit:
         assert estimate.samples is not None
         answer = plain_answer(estimate.mean, output)
         logits = [_logits(raw, output).reshape(answer.value.shape) for raw in estimate.samples]
-        return [aligned(truth, answer), np.stack(logits, axis=2)]
+        job.agreement.add(answer, truth := aligned(truth, answer))
+        return [truth, np.stack(logits, axis=2)]
 
     # Without its activation the runtime gives logits, which do not saturate as probabilities do.
     model = job.model(job.bundle.manifest.as_raw())
@@ -175,7 +202,8 @@ def _noise(job: _Job, chosen: np.ndarray) -> Fit:
 
     def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
         answer = sampled_answer(estimate, output)
-        errors = aligned(truth, answer) - answer.value
+        job.agreement.add(answer, truth := aligned(truth, answer))
+        errors = truth - answer.value
         which = np.broadcast_to(np.arange(errors.shape[1]) % count, errors.shape)
         return [errors, answer.doubts["variance"], which]
 
@@ -193,6 +221,7 @@ def _thresholds(job: _Job, model: Model, chosen: np.ndarray) -> tuple[float, ...
 
     def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
         answer = sampled_answer(estimate, output)
-        return [conformal_scores(answer, aligned(truth, answer), output)]
+        job.agreement.add(answer, truth := aligned(truth, answer))
+        return [conformal_scores(answer, truth, output)]
 
     return conformal_thresholds(*job.gather("Thresholds", model, chosen, MAX_SCORES, columns))

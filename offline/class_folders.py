@@ -8,14 +8,17 @@ from .matching import listed
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
-def folder_classes(data: Data, output: Output) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The classes' names in order, and a note on any choice that was made for the user."""
+def sorted_classes(data: Data, output: Output, classes: tuple[str, ...]) -> tuple[str, ...]:
+    """The folders in `ImageFolder`'s order, where nothing else names the model's `classes`.
+
+    That order is only a candidate, which the model's answers must confirm.
+    """
     table, _ = next(data.read(data.rows))
     parents = {tuple(path.split("/")[:-1]) for path in table[PATH].to_pylist()} - {()}
-    folders, classes = sorted({parts[0] for parts in parents}), output.class_names
+    folders = sorted({parts[0] for parts in parents})
     known = set(map(folded, classes))
     if known & set(map(folded, folders)):
-        return classes, ()
+        return ()
     if len(output.row_shape) > 1:
         raise InputError(
             f"A folder's name is one class for an image, and {output} needs one for each pixel. "
@@ -31,11 +34,8 @@ def folder_classes(data: Data, output: Output) -> tuple[tuple[str, ...], tuple[s
         if not classes and len(set(map(len, folders))) > 1:
             raise InputError(
                 "The folders are numbered, and ImageFolder would put 10 before 2, so their classes "
-                "are in doubt. Export the model with --labels in the order that it was trained "
+                "are in doubt. Give --classes in the order that the model was trained "
                 "in, or pad the numbers with zeros if they are its indices."
             )
-        return classes, ("The folders' names are taken as class indices.",)
-    if len(folders) != output.class_count:
-        return classes, ()
-    note = f"The classes are taken to be the folders, sorted: {listed(folders, 5)}."
-    return tuple(folders), (note,)
+        return ()
+    return () if classes or len(folders) != output.class_count else tuple(folders)

@@ -16,6 +16,7 @@ from ..runtime.manifest import Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
 from ..runtime.rows import Arrays, take_rows
+from .agreement import Agreement
 from .answers import Answer, aligned, plain_answer, sampled_answer
 from .batches import Source
 from .convergence import add_probe, error_against_samples, rows_needed
@@ -77,13 +78,14 @@ def _measure(
 
     total = source.data.rows
     probed = random_rows(total, rows_needed(total, source.plan.run_rows))
-    familiar = Reservoir()
+    familiar, agreement = Reservoir(), Agreement(target)
     probes: list[Arrays] = []
     maps: list[Map] = []
     for group in each_group("Evaluating", model, source, target, compute, settings):
         answers, truth = group.result
         for side, tally in tallies.items():
             tally.add(answers[side], truth)
+        agreement.add(answers["plain"], truth)
         if strange and (doubts := _row_doubts(answers)):
             familiar.add(doubts)
         best = answers.get("sampled", answers["plain"])
@@ -93,6 +95,7 @@ def _measure(
             add_probe(probes, rows, manifest, source.plan.run_rows)
     if not tallies["plain"].positions:
         raise InputError(f"Every label of {data} is ignored, so there is nothing to measure.")
+    agreement.require_the_models_order()
 
     notes = [*source.data.notes, *target.notes, *(strange.data.notes if strange else ())]
     report: Report = {

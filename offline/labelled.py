@@ -29,6 +29,7 @@ class Settings:
     label: str | Sequence[str] = ()
     head: str | None = None
     ignore: str | float | None = None
+    classes: Sequence[str | int] = ()
     columns: Sequence[str] = ()
     encoding: str = "utf-8"
     truncate: bool = False
@@ -58,7 +59,9 @@ class Settings:
     def target(self, source: Source, manifest: Manifest) -> Target:
         head = choose_head(manifest, self.head)
         ignore = None if self.ignore is None else str(self.ignore)
-        return find_target(source, manifest, head, self.label_names, ignore)
+        return find_target(
+            source, manifest, head, self.label_names, ignore, [*map(str, self.classes)]
+        )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ..runtime.manifest import ImagePreprocessing, Manifest, Output
 from . import masks
 from .batches import Source
 from .cells import decoded, innermost, is_text, numbers
-from .class_folders import folder_classes
+from .class_folders import sorted_classes
 from .data import LABEL, folded
 from .matching import find, in_order_of, listed, resolve
 
@@ -25,6 +25,8 @@ class Target:
     columns: tuple[str, ...]
     # The classes' names in order, where they are known.
     classes: tuple[str, ...]
+    # Whether nothing but their sorted order ties them to the model's.
+    by_sorting: bool
     ignore: str | None
     decimal: str
     # For labels that are the paths of masks: where those start, and how the images are cut.
@@ -55,8 +57,14 @@ def choose_head(manifest: Manifest, name: str | None) -> Output:
 
 
 def find_target(
-    source: Source, manifest: Manifest, output: Output, asked: Sequence[str], ignore: str | None
+    source: Source,
+    manifest: Manifest,
+    output: Output,
+    asked: Sequence[str],
+    ignore: str | None,
+    spelled: Sequence[str],
 ) -> Target:
+    """`spelled` is the user's list of the classes, if any, as the data has them."""
     data = source.data
     # A multilabel output's labels and a regression's targets may each have a column.
     named = () if output.task == "classification" else output.labels or ()
@@ -77,13 +85,26 @@ def find_target(
     columns = in_order_of(named, resolve(data, asked or [LABEL]))
     if fed := [name for group in source.plan.match.columns for name in group if name in columns]:
         raise InputError(f"{fed[0]!r} cannot be both an input of the model and its label.")
-    classes = output.class_names if output.task == "classification" else ()
-    notes: tuple[str, ...] = ()
+    classes = _classes(output, spelled)
+    folders: tuple[str, ...] = ()
     if data.path.is_dir() and output.task == "classification":
-        classes, notes = folder_classes(data, output)
+        folders = sorted_classes(data, output, classes)
+    notes = (f"The classes are the folders, sorted: {listed(folders, 5)}.",) if folders else ()
     record = manifest.preprocessing
     images = record if record and record.kind == "image" else None
-    return Target(output, columns, classes, ignore, data.decimal, data.path.parent, images, notes)
+    reading = ignore, data.decimal, data.path.parent, images
+    return Target(output, columns, folders or classes, bool(folders), *reading, notes)
+
+
+def _classes(output: Output, spelled: Sequence[str]) -> tuple[str, ...]:
+    if output.task != "classification":
+        if spelled:
+            raise InputError(f"--classes is for a classification, and the task is {output.task}.")
+        return ()
+    count = output.class_count or len(spelled)
+    if spelled and not len(set(spelled)) == len(spelled) == count:
+        raise InputError(f"--classes must name each of the model's {count} classes once.")
+    return tuple(spelled) or output.class_names
 
 
 def read_truth(table: pa.Table, target: Target) -> np.ndarray:
@@ -149,7 +170,7 @@ def _class_index(value: str | float, known: dict[str, int], target: Target) -> f
         choices = listed(target.classes, 10) + ("" if numbered else f", or {choices}")
     raise InputError(
         f"The label {text[:60]!r} is not one of the classes: {choices}. If it stands for one, "
-        "rename it, or export the model with --labels that spell the classes as the data does. If "
+        "give --classes: all of them as the data spells them, in the model's order. If "
         "it marks a position without a label, pass it as --ignore."
     )
 
