@@ -45,8 +45,9 @@ class Block:
                 column_names=names, use_threads=False, block_size=len(self.content) + 1
             ),
             pyarrow.csv.ParseOptions(delimiter=self.layout.separator),
+            # Arrow builds a table of the spellings of null for each column, at many kilobytes.
             pyarrow.csv.ConvertOptions(
-                check_utf8=False, column_types=dict.fromkeys(names, pa.string())
+                check_utf8=False, null_values=[], column_types=dict.fromkeys(names, pa.string())
             ),
         )
 
@@ -82,7 +83,7 @@ def _tidy_lines(content: bytes, layout: Layout) -> int:
     if content.startswith("\ufeff".encode()):  # Arrow would drop it.
         return 0
     separator = re.escape(layout.separator)
-    if pc.match_substring_regex(lines, r"[\pL\pN]").false_count:
+    if pc.match_substring_regex(lines, "[0-9A-Za-z]").false_count:
         return 0
     if b'"' in content or b" " in content:
         cell = rf'("([^"]|"")*"|[^" {separator}][^{separator}]*|)'
