@@ -88,7 +88,9 @@ def requests(folder: Path) -> None:
 def files(folder: Path) -> None:
     bundle, data = folder / "table", folder / "rows.npz"
     for rows in (10_000, 100_000):
-        np.savez(data, input=RANDOM.normal(size=(rows, 40)), label=RANDOM.integers(20, size=rows))
+        x = RANDOM.normal(size=(rows, 40))
+        logits = dropserve.load(bundle).predict(x)["output"]
+        np.savez(data, input=x, label=(5 * logits + RANDOM.gumbel(size=logits.shape)).argmax(1))
         result, report = folder / "scored.parquet", folder / "report"
         show(
             f"score, {rows:,} rows, T = 32",

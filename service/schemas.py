@@ -171,6 +171,8 @@ def _one_of(names: list[str]) -> Schema:
 def _array(spec: Tensor) -> Schema:
     kind = np.dtype(spec.dtype).kind
     schema: Schema = {"type": {"f": "number", "b": "boolean"}.get(kind, "integer")}
+    if not spec.finite:
+        schema |= {"nullable": True}
     if spec.vocabulary:
         schema |= {"minimum": 0, "maximum": spec.vocabulary - 1}
     for axis in reversed(spec.shape):
