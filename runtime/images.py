@@ -64,6 +64,19 @@ class ImagePreprocessor:
         return {record.input: pixels, record.mask: mask}
 
 
+def header_sizes(
+    item: object, record: ImagePreprocessing
+) -> tuple[tuple[int, int], tuple[int, int]] | None:
+    """Its height and width, and those once resized. None where preparing it will refuse it."""
+    try:
+        width, height = _open(item, "The image").size
+        resized = _resized(height, width, record)
+    except Exception:  # Pillow's parsers raise many kinds on a damaged file.
+        return None
+    fits = height * width <= MAX_PIXELS and 0 < resized[0] * resized[1] <= MAX_RESIZED_PIXELS
+    return ((height, width), resized) if fits else None
+
+
 def placed(
     image: Image.Image, record: ImagePreprocessing, name: str, interpolation: str, border: Any
 ) -> Image.Image:

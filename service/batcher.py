@@ -12,9 +12,11 @@ from time import perf_counter
 
 from ..runtime.options import Options
 from ..runtime.rows import Arrays
+from ..runtime.session import Stop
 from . import metrics
 from .batches import Answer, Steps
 from .errors import overloaded
+from .room import Room
 
 # A batch holds about this much work; a longer one gives way to others this often, if it can.
 BATCH_SECONDS = 0.1
@@ -29,11 +31,29 @@ class Job:
     options: Options | None
     key: Hashable | None
     rows: int
-    # Input elements, times samples.
     work: int
+    # What it must take from that room before it starts, if it is large.
+    memory: int = 0
+    room: Room | None = None
     answer: asyncio.Future[Answer] = field(default_factory=asyncio.Future)
     queued: float = field(default_factory=perf_counter)
     started: bool = False
+    # Only a job that runs alone may stop its run.
+    stop: Stop | None = None
+
+    def abandon(self) -> None:
+        self.answer.cancel()
+        if self.stop:
+            self.stop.set()
+        elif not self.started:
+            self.arrays = {}
+
+    def enter(self) -> bool:
+        """Take its memory, if it can have that now."""
+        return self.started or not self.room or self.room.take_now(self.memory)
+
+
+type Start = Callable[[Sequence[Job], float], Steps]
 
 
 @dataclass(eq=False, slots=True)
@@ -72,12 +92,24 @@ class Pace:
         return seconds * self.work / self.seconds
 
 
+async def _entered(job: Job) -> bool:
+    """Wait for its memory. False if it was abandoned meanwhile."""
+    assert job.room is not None
+    taking = asyncio.create_task(job.room.take(job.memory))
+    await asyncio.wait([taking, job.answer], return_when=asyncio.FIRST_COMPLETED)
+    if not job.answer.done():
+        return True
+    if not taking.cancel():
+        job.room.give(job.memory)
+    return False
+
+
 class Batcher:
     """One queue and one thread. `start` makes a batch's steps, given the work that fits in one."""
 
     def __init__(
         self,
-        start: Callable[[Sequence[Job], float], Steps],
+        start: Start,
         pace: Pace,
         patience: float,
         labels: tuple[str, str],
@@ -95,7 +127,7 @@ class Batcher:
         self._batch_rows = metrics.BATCH_ROWS.labels(*labels)
 
     def submit(self, job: Job) -> None:
-        """Queue a job, or refuse it now if it would wait too long. Cancel its answer to drop it."""
+        """Queue a job, or refuse it now if it would wait too long."""
         bearable = self._pace.work_in(self._patience)
         if self._backlog > bearable:
             # A job is not held up by more than its own size of any other. And small runs are
@@ -115,14 +147,24 @@ class Batcher:
                 # The oldest job's turns finish everything; the smallest's keep it from a long wait.
                 job = self._jobs[0] if oldest else min(self._jobs, key=attrgetter("work"))
                 oldest = not oldest
+                if not job.enter():
+                    # Jobs that have their memory must end before this one can have it.
+                    job = next((other for other in self._jobs if other.started), job)
+                    if not (job.started or await _entered(job)):
+                        continue
                 batch = self._batches.get(job) or self._gather(job)
                 outcome = await loop.run_in_executor(self._thread, batch.advance)
                 if outcome is not None:
                     self._settle(batch, outcome)
+                # An abandoned batch's memory goes with the last reference to its steps.
+                del batch, outcome
         finally:
             self._task = None
 
     def _forget_finished(self) -> bool:
+        for job in self._jobs:
+            if job.room and job.started and job.answer.done():
+                job.room.give(job.memory)
         self._jobs = [job for job in self._jobs if not job.answer.done()]
         self._batches = {job: b for job, b in self._batches.items() if not job.answer.done()}
         self._backlog = sum(job.work for job in self._jobs)
@@ -133,9 +175,10 @@ class Batcher:
         jobs, work = [first], first.work
         for job in self._jobs if first.key is not None else ():
             fits = not job.started and job is not first and work + job.work <= budget
-            if fits and job.key == first.key:
+            if fits and job.key == first.key and not job.answer.done() and job.enter():
                 jobs.append(job)
                 work += job.work
+        first.stop = Stop() if len(jobs) == 1 else None
         batch, now = Batch(jobs, self._start(jobs, budget)), perf_counter()
         for job in jobs:
             self._batches[job] = batch

@@ -7,7 +7,8 @@ from typing import Any
 from ..runtime.manifest import Manifest, Tensor
 from ..runtime.model import Model
 from ..runtime.options import Options
-from ..runtime.rows import Arrays, count_rows, join_rows, row_index, take_rows
+from ..runtime.rows import Arrays, count_rows, join_rows, row_index
+from ..runtime.session import Stop
 from ..runtime.statistics import Estimate
 
 # By output name: an array of the plain network, or an `Estimate`.
@@ -15,19 +16,10 @@ type Answer = Mapping[str, Any]
 type Steps = Generator[None, None, Sequence[Answer]]
 
 
-def predict(model: Model, requests: Sequence[Arrays], most_rows: int) -> Steps:
-    """Run at most `most_rows` at a time, so that a large request is neither a wall nor a spike."""
+def predict(model: Model, requests: Sequence[Arrays], stop: Stop | None, work: float) -> Steps:
+    """Do at most `work` at a time, so that a large request is no wall to those behind it."""
     inputs, outputs = model.manifest.inputs, model.manifest.outputs
-    arrays = join_rows(requests, inputs)
-    rows = count_rows(arrays, inputs)
-    if rows <= most_rows or not model.manifest.batchable:
-        whole = model.run(arrays)
-    else:
-        parts = []
-        for start in range(0, rows, most_rows):
-            parts.append(model.run(take_rows(arrays, inputs, slice(start, start + most_rows))))
-            yield
-        whole = join_rows(parts, outputs)
+    whole = yield from model.steps(join_rows(requests, inputs), stop, work)
     if len(requests) == 1:
         return [whole]
     axes = [(output.name, output.batch_axis) for output in outputs]
@@ -38,9 +30,9 @@ def predict(model: Model, requests: Sequence[Arrays], most_rows: int) -> Steps:
 
 
 def sample(
-    model: Model, requests: Sequence[Arrays], options: Options
+    model: Model, requests: Sequence[Arrays], options: Options, stop: Stop | None
 ) -> Generator[None, None, dict[str, Estimate]]:
-    return model.monte_carlo().steps(join_rows(requests, model.manifest.inputs), options)
+    return model.monte_carlo().steps(join_rows(requests, model.manifest.inputs), options, stop)
 
 
 def split_estimates(

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the limits on headers that it lacks and one write to a reply."""
+"""uvicorn's HTTP connection, with the time limits that it lacks, and one write to a reply."""
 
 import asyncio
 from typing import Any
@@ -7,6 +7,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEADER_BYTES = 64 << 10
 HEADER_SECONDS = 30
+UNREAD_SECONDS = 60
 READ_AHEAD_BYTES = 1 << 20
 
 
@@ -14,6 +15,7 @@ class HttpConnection(HttpToolsProtocol):
     # None once a request's headers are complete, until its body is.
     _header_bytes: int | None = 0
     _header_timer: asyncio.TimerHandle | None = None
+    _unread_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         joined: Any = _JoinedWrites(transport, self.loop)
@@ -22,7 +24,19 @@ class HttpConnection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_timer()
+        if self._unread_timer:
+            self._unread_timer.cancel()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        # Closing waits for what is unwritten, which a caller that never reads makes for ever.
+        self._unread_timer = self.loop.call_later(UNREAD_SECONDS, self.transport.abort)
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._unread_timer:
+            self._unread_timer.cancel()
+        super().resume_writing()
 
     def data_received(self, data: Any) -> None:
         cycle, before = self.cycle, self._header_bytes

@@ -1,9 +1,10 @@
 """One HTTP request for inference: its body, its share of the worker's memory, and its caller."""
 
 import asyncio
+from contextlib import suppress
 from time import perf_counter
 
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope, Send
 
 from ..errors import InputError
 from .bodies import body_too_large
@@ -12,6 +13,8 @@ from .settings import MIB, Limits
 
 JSON_LENGTH = b"inference-header-content-length"
 SWEEP_SECONDS = 0.02
+# A longer reply is sent in pieces of this size, each when the caller has read the last.
+PIECE_BYTES = 256 << 10
 
 
 class Load:
@@ -26,6 +29,19 @@ class Load:
         self.exchanges.add(exchange)
         if self._sweeper is None or self._sweeper.done():
             self._sweeper = asyncio.create_task(self._sweep())
+
+    async def deliver(self, start: Message, body: bytes, send: Send, seconds: float) -> None:
+        """Count a large reply until it is read, and drop it once the caller has stopped reading."""
+        self.held_bytes += len(body)
+        try:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(send(start), seconds)
+                for at in range(0, len(body), PIECE_BYTES):
+                    piece, more = body[at : at + PIECE_BYTES], at + PIECE_BYTES < len(body)
+                    message = {"type": "http.response.body", "body": piece, "more_body": more}
+                    await asyncio.wait_for(send(message), seconds)
+        finally:
+            self.held_bytes -= len(body)
 
     async def _sweep(self) -> None:
         while self.exchanges:
@@ -46,6 +62,8 @@ class Exchange:
         # Expires when time is up or the caller has gone.
         self.deadline = asyncio.Timeout(None)
         self.arrived = self.gone = self.closed = False
+        # Whether it may leave memory behind that is worth giving back.
+        self.large = False
         self._receive, self._load, self._held = receive, load, 0
         self._watch: asyncio.Task[None] | None = None
         load.add(self)
@@ -86,7 +104,7 @@ class Exchange:
         self._held = size
         # A request on its own is bounded by the other limits, and would be refused for ever.
         if self._load.held_bytes > max(self.limits.queue_mib * MIB, size):
-            raise overloaded(f"it holds {self.limits.queue_mib:,} MiB of requests")
+            raise overloaded(f"it holds {self.limits.queue_mib:,} MiB of requests and replies")
 
     async def read(self) -> bytes:
         chunks = []

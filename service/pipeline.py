@@ -1,30 +1,25 @@
 """The one path behind every protocol: admit, decode, validate, batch, run, encode."""
 
 import asyncio
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any
 
-from starlette.types import Receive, Scope
+from starlette.types import Message, Receive, Scope, Send
 
-from ..runtime.rows import Arrays
 from . import metrics
-from .bodies import decompress, to_json
-from .calls import Call, Reply
+from .bodies import to_json
+from .calls import Reply
 from .catalog import Catalog
+from .decoding import CODEC_THREADS, INLINE_BODY_BYTES, Decode, Decoder
 from .errors import Refusal, as_refusal, device_lost, message_of, overloaded
 from .exchange import Exchange, Load
+from .room import FREE_BYTES, Room, trim_heap
 from .settings import MIB, Limits
 
-type Decode = Callable[[Exchange, bytes], Call]
-
-# Below these, handing work to a thread would cost more than doing it on the event loop.
-INLINE_JSON_BYTES = 32 << 10
-INLINE_BODY_BYTES = 2 * MIB
-INLINE_REPLY_VALUES = 16 << 10
-# Few, because parsed JSON and decoded images are many times the size of their bodies.
-CODEC_THREADS = 2
+# Below this, handing a reply to a thread would cost more than writing it on the event loop.
+INLINE_ENCODING_BYTES = 384 << 10
+# Memory is kept this long after a large request, for the next one.
+KEPT_SECONDS = 5
 # As nginx has it. It shows in the metrics alone.
 CALLER_GONE = 499
 
@@ -37,7 +32,9 @@ def error_reply(error: Exception) -> Reply:
 class Pipeline:
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self.catalog, self._limits, self._load = catalog, limits, Load()
-        self._decoders = ThreadPoolExecutor(CODEC_THREADS, "decode")
+        self._room = Room(limits.run_mib * MIB)
+        self._decode = Decoder(self._room)
+        self._release_timer: asyncio.TimerHandle | None = None
         self._encoders = ThreadPoolExecutor(CODEC_THREADS, "encode")
         catalog.lost.add_done_callback(lambda _: self._expire_all())
 
@@ -51,8 +48,13 @@ class Pipeline:
             error.__traceback__ = None
         finally:
             exchange.close()
+        if exchange.large:
+            self._release_later()
         metrics.count_request(exchange.model, route, reply.status, perf_counter() - exchange.began)
         return reply
+
+    async def deliver(self, start: Message, body: bytes, send: Send) -> None:
+        await self._load.deliver(start, body, send, self._limits.seconds)
 
     async def until_loaded(self) -> None:
         """A worker that has just returned makes requests wait, where it could only fail them."""
@@ -76,36 +78,41 @@ class Pipeline:
                 body = await exchange.read()
                 if not self.catalog.ready:
                     await self.until_loaded()
+                exchange.large = len(body) > INLINE_BODY_BYTES
                 call, arrays = await self._decode(decode, exchange, body)
                 del body
+                ticket = call.served.admit(arrays, call.options, call.top)
                 exchange.hold(sum([array.nbytes for array in arrays.values()]))
-                job, values = call.served.submit(arrays, call.options)
+                exchange.large |= ticket.touched > FREE_BYTES
+                job = call.served.submit(arrays, call.options, ticket, self._room)
+                del arrays
                 answer = await job.answer
-                if values <= INLINE_REPLY_VALUES:
+                if ticket.encoding <= INLINE_ENCODING_BYTES:
                     return call.encode(call, answer)
-                return await _in_thread(self._encoders, call.encode, call, answer)
+                job.arrays = {}
+                exchange.hold(ticket.answer)
+                reply = await self._room.run(
+                    ticket.encoding, self._encoders, call.encode, call, answer
+                )
+                exchange.hold(len(reply.body))
+                return reply
         except TimeoutError:
+            if job:
+                job.abandon()
             if self.catalog.lost.done():
                 raise device_lost() from None
             raise _expired(exchange, started=job is not None and job.started) from None
 
-    async def _decode(self, decode: Decode, exchange: Exchange, body: bytes) -> tuple[Call, Arrays]:
-        encoding = exchange.headers.get(b"content-encoding")
+    def _release_later(self) -> None:
+        def release() -> None:
+            for served in self.catalog.models.values():
+                served.model.release()
+            trim_heap()
 
-        def prepare(call: Call | None) -> tuple[Call, Arrays]:
-            if call is None:
-                plain = decompress(body, encoding, self._limits) if encoding else body
-                call = decode(exchange, plain)
-            return call, call.prepare(self._limits, lambda: exchange.closed)
-
-        if (
-            encoding
-            or len(body) > INLINE_BODY_BYTES
-            or exchange.json_length(body) > INLINE_JSON_BYTES
-        ):
-            return await _in_thread(self._decoders, prepare, None)
-        call = decode(exchange, body)
-        return await _in_thread(self._decoders, prepare, call) if call.raw else prepare(call)
+        if self._release_timer:
+            self._release_timer.cancel()
+        loop = asyncio.get_running_loop()
+        self._release_timer = loop.call_later(KEPT_SECONDS, self._encoders.submit, release)
 
 
 def _expired(exchange: Exchange, *, started: bool) -> Refusal:
@@ -117,9 +124,3 @@ def _expired(exchange: Exchange, *, started: bool) -> Refusal:
     if not started:
         return overloaded(f"the request's turn did not come within {limit}")
     return Refusal(504, f"The request took more than {limit}. Ask for fewer rows or samples.")
-
-
-async def _in_thread[Result](
-    pool: ThreadPoolExecutor, work: Callable[..., Result], *args: Any
-) -> Result:
-    return await asyncio.get_running_loop().run_in_executor(pool, work, *args)

@@ -12,9 +12,11 @@ from . import metrics, native, v2
 from .access import Access
 from .bodies import to_json
 from .calls import Reply
+from .decoding import Decode
 from .errors import Refusal
+from .exchange import PIECE_BYTES
 from .openapi import SWAGGER_PAGE, describe, describe_locked
-from .pipeline import Decode, Pipeline, error_reply
+from .pipeline import Pipeline, error_reply
 from .settings import Settings
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?")
@@ -46,7 +48,10 @@ class Routes:
             (b"content-length", b"%d" % len(reply.body)),
             *reply.headers,
         ]
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        start = {"type": "http.response.start", "status": reply.status, "headers": headers}
+        if len(reply.body) > PIECE_BYTES:
+            return await self._pipeline.deliver(start, reply.body, send)
+        await send(start)
         await send({"type": "http.response.body", "body": reply.body})
 
     async def _route(self, scope: Scope, receive: Receive) -> Reply | None:

@@ -30,7 +30,8 @@ class Limits:
     samples: int = _limit(65_536, "samples in a request")
     reply_values: int = _limit(1 << 25, "numbers in a reply")
     queue: int = _limit(1024, "requests that one worker holds")
-    queue_mib: int = _limit(1024, "MiB of bodies and tensors that one worker holds")
+    queue_mib: int = _limit(512, "MiB of bodies, tensors and replies that one worker holds")
+    run_mib: int = _limit(1024, "MiB in which one worker decodes, runs and encodes large requests")
     seconds: float = _limit(60.0, "seconds from a request's headers to its reply")
 
     def __post_init__(self) -> None:

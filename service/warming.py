@@ -1,7 +1,7 @@
 """Run a model before it takes requests, on a made-up input that also serves as its example."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
@@ -11,6 +11,7 @@ from ..runtime.manifest import BATCH, Manifest
 from ..runtime.model import Model
 from ..runtime.options import options_for
 from ..runtime.rows import Arrays
+from .batcher import Pace
 
 # A manifest does not say which sizes of a dynamic axis the network accepts.
 AXIS_SIZES = (8, 32, 64, 224, 256, 1024, 16_000)
@@ -23,24 +24,26 @@ class Trial:
 
     inputs: Arrays
     outputs: Arrays
-    predict_seconds: float
-    sample_seconds: float
+    predicting: Pace
+    sampling: Pace
 
 
 def warm(model: Model, *, uncertainty: bool) -> Trial:
     inputs, outputs = _find_example(model)
-    predicting = sampling = 1e-3
+    seconds = 1e-3
     if outputs:
         began = perf_counter()
         model.run(inputs)
-        predicting = sampling = perf_counter() - began
+        seconds = perf_counter() - began
+    predicting = Pace(model.needs(inputs).work, seconds)
+    sampling = replace(predicting)
     if uncertainty and model.manifest.sampler:
-        sampler = model.monte_carlo()
+        sampler, options = model.monte_carlo(), options_for(model.manifest)
         # The default ensemble is refused where its rates are too low for anything to drop.
         with suppress(InputError):
             began = perf_counter()
-            sampler.estimate(inputs, options_for(model.manifest))
-            sampling = perf_counter() - began
+            sampler.estimate(inputs, options)
+            sampling = Pace(sampler.needs(inputs, options).work, perf_counter() - began)
     return Trial(inputs, outputs, predicting, sampling)
 
 

@@ -13,6 +13,7 @@ from dropserve.runtime.options import Options
 from dropserve.service import batcher, batches
 from dropserve.service.batcher import Batcher, Job, Pace
 from dropserve.service.errors import Refusal
+from dropserve.service.room import Room
 from dropserve.service.served import Served
 from dropserve.service.settings import Settings
 
@@ -29,7 +30,8 @@ def together(model, monkeypatch):
     async def run(name, requests):
         served = Served(name, model(name), Settings())
         before = count(name)
-        jobs = [served.submit(model(name).prepare(x), options)[0] for x, options in requests]
+        prepared = [(model(name).prepare(x), options) for x, options in requests]
+        jobs = [served.submit(*one, served.admit(*one), Room(1 << 30)) for one in prepared]
         answers = await asyncio.gather(*(job.answer for job in jobs), return_exceptions=True)
         return answers, count(name) - before
 
@@ -72,12 +74,13 @@ def test_rows_that_affect_each_other_are_neither_merged_nor_sliced(together, mod
     for x, answer in zip(inputs, answers, strict=True):
         assert_close(answer["output"], x - x.mean(0))
     with pytest.raises(StopIteration):
-        next(batches.predict(model("centred"), [{"x": rows(5)}], most_rows=2))
+        next(batches.predict(model("centred"), [{"x": rows(5)}], None, work=1))
 
 
 def test_a_large_prediction_runs_in_slices(model):
-    steps = batches.predict(model("mlp"), [{"x": rows(5)}], most_rows=2)
-    assert [next(steps) for _ in range(3)] == [None] * 3
+    work = 2.5 * model("mlp").needs({"x": rows(1)}).work
+    steps = batches.predict(model("mlp"), [{"x": rows(5)}], None, work)
+    assert [next(steps) for _ in range(2)] == [None] * 2
     with pytest.raises(StopIteration) as done:
         next(steps)
     assert_close(done.value.value[0]["output"], model("mlp").predict(rows(5))["output"])
