@@ -11,6 +11,7 @@ from ..errors import InputError
 
 # The decimal mark of a file that shows neither, or both. Each number must then speak for itself.
 UNKNOWN_MARK = "?"
+_MISSING = ["", "na", "n/a", "#n/a", "<na>", "null", "none"]
 _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
@@ -129,7 +130,7 @@ def _from_text(column: pa.Array, decimal: str) -> np.ndarray:
         )
     if decimal != ".":
         text = pc.replace_substring(text, ",", ".")
-    text = pc.if_else(pc.is_in(text, pa.array(["", "NA", "N/A", "NULL", "null"])), None, text)
+    text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_MISSING)), None, text)
     for kind in (pa.int64(), pa.float64(), pa.bool_()):
         try:
             return _to_numbers(text.cast(kind))

@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from scoring import COLUMNS, assert_close, classifier, model, pictures, read, run, scored, variant
 from scoring import words as text_model
@@ -10,6 +11,7 @@ from sourcing import picture
 
 from dropserve import InputError
 from dropserve.offline import csv_rows, lines
+from dropserve.offline.cells import numbers
 from dropserve.offline.evaluate import evaluate
 from dropserve.offline.score import score
 
@@ -109,11 +111,21 @@ def test_links_are_followed_but_no_folder_is_read_twice(tmp_path):
     assert "3, such as again" in summary.notes[-1]
 
 
-def test_null_is_a_missing_value_where_the_bundle_takes_those():
-    def lenient(manifest):
+def takes_gaps():
+    def change(manifest):
         return {"inputs": (manifest.inputs[0].model_copy(update={"finite": False}),)}
 
-    row, gaps = [1, None, 3.5, 4], model(variant(classifier(), "lenient", lenient))
+    return variant(classifier(), "lenient", change)
+
+
+@pytest.mark.parametrize("cell", ["", "NA", "n/a", "#N/A", "<NA>", "NULL", "None", "nan"])
+def test_a_missing_value_has_many_spellings(cell):
+    found = numbers(pa.table({"x": ["1.5", cell]}), "x", ".", finite=False)
+    np.testing.assert_array_equal(found, [1.5, np.nan])
+
+
+def test_null_is_a_missing_value_where_the_bundle_takes_those():
+    row, gaps = [1, None, 3.5, 4], model(takes_gaps())
     record = dict(zip(COLUMNS, row, strict=True))
     for inputs in [row], [record], record:
         np.testing.assert_array_equal(gaps.prepare(inputs)["input"], [[1, np.nan, 3.5, 4]])
