@@ -79,7 +79,8 @@ class SampleEstimator:
         values += cost.values * (
             options.samples * options.return_samples + 2 * bool(options.coverage)
         )
-        memory = graph.memory + cost.reduced * _REDUCING_BYTES
+        # What precedes the first split has a session of its own, which keeps its memory meanwhile.
+        memory = graph.stretches[0] + max(graph.stretches[1:]) + cost.reduced * _REDUCING_BYTES
         memory += self.sums_bytes(cost, options) + cost.reduced * _MERGING_BYTES
         # Paths that samples share are not counted: a scheduler's pace makes up for that.
         work = graph.shared_work + options.samples * (graph.work - graph.shared_work)

@@ -32,8 +32,9 @@ def error_reply(error: Exception) -> Reply:
 class Pipeline:
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self.catalog, self._limits, self._load = catalog, limits, Load()
-        self._room = Room(limits.run_mib * MIB)
+        self._room = Room(limits.run_mib * MIB, self._release_now)
         self._decode = Decoder(self._room)
+        self._releaser = ThreadPoolExecutor(1, "release")
         self._release_timer: asyncio.TimerHandle | None = None
         self._encoders = ThreadPoolExecutor(CODEC_THREADS, "encode")
         catalog.lost.add_done_callback(lambda _: self._expire_all())
@@ -103,16 +104,21 @@ class Pipeline:
                 raise device_lost() from None
             raise _expired(exchange, started=job is not None and job.started) from None
 
-    def _release_later(self) -> None:
+    def _release_now(self) -> None:
+        """Give back what earlier requests left behind."""
+
         def release() -> None:
             for served in self.catalog.models.values():
                 served.model.release()
             trim_heap()
 
+        self._releaser.submit(release)
+
+    def _release_later(self) -> None:
         if self._release_timer:
             self._release_timer.cancel()
         loop = asyncio.get_running_loop()
-        self._release_timer = loop.call_later(KEPT_SECONDS, self._encoders.submit, release)
+        self._release_timer = loop.call_later(KEPT_SECONDS, self._release_now)
 
 
 def _expired(exchange: Exchange, *, started: bool) -> Refusal:

@@ -17,7 +17,9 @@ FREE_BYTES = 64 * MIB
 class Room:
     """First come, first served. It belongs to the event loop."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, on_crowding: Callable[[], object] | None = None) -> None:
+        """`on_crowding` is called whenever a step leaves the room more than half full."""
+        self._on_crowding = on_crowding
         self._capacity = self._free = capacity
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
@@ -26,7 +28,7 @@ class Room:
         size = min(size, self._capacity)
         if size and (self._waiting or size > self._free):
             return False
-        self._free -= size
+        self._grant(size)
         return True
 
     async def take(self, size: int) -> None:
@@ -48,7 +50,7 @@ class Room:
             if not turn.cancelled():
                 if wanted > self._free:
                     return
-                self._free -= wanted
+                self._grant(wanted)
                 turn.set_result(None)
             self._waiting.popleft()
 
@@ -63,6 +65,11 @@ class Room:
         running = pool.submit(work, *args)
         running.add_done_callback(lambda _: loop.call_soon_threadsafe(self.give, size))
         return await asyncio.wrap_future(running)
+
+    def _grant(self, size: int) -> None:
+        self._free -= size
+        if size and self._free < self._capacity / 2 and self._on_crowding:
+            self._on_crowding()
 
 
 def trim_heap() -> None:

@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from ..errors import InputError
+from ..runtime.foresight import foresee
 from ..runtime.manifest import BATCH, Manifest
 from ..runtime.model import Model
 from ..runtime.options import options_for
@@ -30,6 +31,9 @@ class Trial:
 
 def warm(model: Model, *, uncertainty: bool) -> Trial:
     inputs, outputs = _find_example(model)
+    if record := model.manifest.preprocessing:
+        # Pillow imports its readers when it first meets a file.
+        foresee(record, [b""])
     seconds = 1e-3
     if outputs:
         began = perf_counter()

@@ -1,9 +1,10 @@
 """Ten times the load that a server sustains, with malformed requests, reloads and a killed worker.
 
-    python benchmarks/serving/stress.py [--seconds 90]
+    python benchmarks/serving/stress.py [--seconds 90] [--only overload|costly]
 
 Every answer is compared with the bundle version that it names. The exit status is 1 on a wrong
-answer, a hang, a 500, an unexplained lost connection, or memory that grows.
+answer, a hang, a 500, an unexplained lost connection, or memory that grows. Before that come the
+cases of `costly.py`, none of which may take a worker more than 2 GiB above its idle size.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,6 +25,7 @@ import aiohttp
 import numpy as np
 import psutil
 import uvloop
+from costly import costly_requests, export_all
 from servers import CLIENT_CORE, SERVER_CORE
 from tritonclient.http import InferenceServerClient, InferInput, InferResult
 
@@ -191,10 +194,7 @@ async def stress(server, folder, good, seconds):
     return outcomes, [max(quarter) for quarter in quarters], after.keys() == {"right"}, version
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=int, default=90)
-    args = parser.parse_args()
+def overload(seconds):
     random.seed(0)
     allow_many_connections()
     with tempfile.TemporaryDirectory() as scratch:
@@ -207,7 +207,7 @@ def main():
         os.sched_setaffinity(0, [SERVER_CORE])
         with local_server(folder / "model", *options.split()) as server:
             os.sched_setaffinity(0, [CLIENT_CORE])
-            run = stress(server, folder, good, args.seconds)
+            run = stress(server, folder, good, seconds)
             outcomes, peaks, recovered, version = uvloop.run(run)
             recovered &= len(workers_of(server)) == 2
 
@@ -217,6 +217,21 @@ def main():
     faults = [outcome for outcome in outcomes if outcome.isupper()]
     faults += ["MEMORY GREW"] * (peaks[3] > FLAT * peaks[1])
     faults += ["NO RECOVERY"] * (not recovered) + ["NO RELOAD"] * (version != models[1].version)
+    return faults
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=int, default=90)
+    parser.add_argument("--only", choices=["overload", "costly"])
+    args, faults = parser.parse_args(), []
+    if args.only != "overload":
+        with tempfile.TemporaryDirectory() as scratch:
+            with redirect_stdout(None):
+                export_all(Path(scratch))
+            faults += costly_requests(Path(scratch), workers_of)
+    if args.only != "costly":
+        faults += overload(args.seconds)
     print(f"Failed: {', '.join(faults)}" if faults else "Passed.")
     return bool(faults)
 

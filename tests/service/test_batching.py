@@ -1,6 +1,8 @@
 """Requests submitted in one turn of the event loop are certain to meet in the batcher."""
 
 import asyncio
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -119,6 +121,53 @@ def test_too_much_queued_work_refuses_a_large_job_but_not_a_small_one():
             queue.submit(Job({}, None, 0, 1, 5000))
 
     asyncio.run(run())
+
+
+def test_large_jobs_take_turns_in_the_room_and_an_abandoned_one_leaves_it():
+    def start(jobs, budget):
+        inside.add(jobs[0])
+        for _ in range(3):
+            time.sleep(batcher.TURN_SECONDS)
+            peaks.append(sum(job.memory for job in inside))
+            yield
+        inside.remove(jobs[0])
+        return [{}]
+
+    async def run():
+        room = Room(100)
+        queues = [Batcher(start, Pace(1e9, 1), 60, ("room", "predict")) for _ in range(2)]
+        sizes = [70, 60, 50, 40, 30, 20]
+        jobs = [Job({}, None, None, 1, size, size, room) for size in sizes]
+        for index, job in enumerate(jobs):
+            queues[index % 2].submit(job)
+        await asyncio.sleep(0)
+        jobs.pop(1).abandon()
+        await asyncio.gather(*(job.answer for job in jobs))
+        await asyncio.wait_for(room.take(100), 10)
+
+    inside, peaks = set(), []
+    asyncio.run(run())
+    assert len(peaks) == 5 * 3
+    assert max(peaks) <= 100
+
+
+def test_abandoning_a_job_stops_the_run_that_it_is_in(model):
+    def start(jobs, budget):
+        running.set()
+        assert abandoned.wait(60)
+        return (yield from batches.predict(model("mlp"), [{"x": rows(1)}], jobs[0].stop, budget))
+
+    async def run():
+        failed = asyncio.Queue()
+        job = Job({}, None, None, 1, 1)
+        Batcher(start, Pace(1, 1), 60, ("stop", "predict"), failed.put_nowait).submit(job)
+        await asyncio.to_thread(running.wait, 60)
+        job.abandon()
+        abandoned.set()
+        return await asyncio.wait_for(failed.get(), 60)
+
+    running, abandoned = threading.Event(), threading.Event()
+    assert isinstance(asyncio.run(run()), TimeoutError)
 
 
 def test_concurrent_callers_each_get_their_own_answer(server, model):
