@@ -20,6 +20,7 @@ from ..runtime.manifest import BATCH, Tensor
 from ..runtime.rows import Arrays
 from .draws import Draw
 from .graphs import MARKER
+from .index_guards import IndexGuards
 from .places import Place, Places, is_users, users_line
 from .policy import Policy
 from .probe import Probe
@@ -97,6 +98,7 @@ class _Traced(nn.Module):
         super().__init__()
         self.network, self.policy, self.log = probe.network, policy, _Log()
         self.shapes = [spec.shape for spec in specs]
+        self.ranged = [spec.vocabulary is not None for spec in specs]
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -122,7 +124,9 @@ class _Traced(nn.Module):
             )
             return noise.to(dtype)
 
-        return tuple(run(self.network, tensors, self.policy, marker, Places()).outputs.values())
+        checked = [tensor for tensor, known in zip(tensors, self.ranged, strict=True) if known]
+        with IndexGuards(checked):
+            return tuple(run(self.network, tensors, self.policy, marker, Places()).outputs.values())
 
 
 def _symbols(size: Any) -> set[Any]:

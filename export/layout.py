@@ -12,7 +12,8 @@ from ..runtime.rows import Arrays, take_rows
 from .graphs import is_marker, new_node, open_session, operands
 
 ROWS = (2, 3)
-_NOT_TENSORS = ("SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceEmpty")
+# A loop may carry a sequence, as torch's embedding bag does.
+_NOT_TENSORS = ("Loop", "SplitToSequence", "SequenceConstruct", "SequenceInsert", "SequenceEmpty")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Find which values of the inputs pick a row of a table, and so the range that they may take.
 
-Torch refuses an index outside its table. ONNX wraps a negative one around, and on a GPU gives zeros
-for one that is too large, so the runtime must refuse those itself.
+The graph guards every lookup (see `index_guards`), but only the CPU provider raises for it. Where a
+range can be derived, the runtime refuses the value itself: on any device, and by the input's name.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +26,10 @@ _ALONG_AN_AXIS = ("index_select", "gather", "scatter")
 
 def storage_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
 class Lookups:
@@ -56,6 +60,9 @@ class Lookups:
         if lookup in _EMBEDDINGS + _ALONG_AN_AXIS and args[0].ndim and not is_data(args[0]):
             axis, indices = (0, args[1]) if lookup in _EMBEDDINGS else args[1:3]
             self._note(indices, args[0].shape[axis])
+        elif name == "index" and not is_data(args[0]) and not any(map(_is_mask, args[1])):
+            for indices, rows in zip(args[1], args[0].shape, strict=False):
+                self._note(indices, rows, first=-rows)  # `table[-1]` is the last row in torch too.
         followed = [arg for arg in args[:2] if self._origin(arg) is not None]
         if not followed:
             return
@@ -96,14 +103,14 @@ class Lookups:
             return None
         return origin[1].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    def _note(self, indices: Tensor, rows: int) -> None:
+    def _note(self, indices: Tensor, rows: int, first: int = 0) -> None:
         if (places := self._origin(indices)) is None:
             return
         name, at = self._origins[storage_of(indices)][0], places.numpy().ravel()
         values = self._inputs[name].ravel()
         lowest = values[at].astype(np.int64) - indices.numpy().ravel()
         bounds = self._found.setdefault(name, np.tile([-np.inf, np.inf], (len(values), 1)))
-        np.maximum.at(bounds[:, 0], at, lowest)
+        np.maximum.at(bounds[:, 0], at, lowest + first)
         np.minimum.at(bounds[:, 1], at, lowest + rows - 1)
 
 

@@ -88,6 +88,9 @@ class Places:
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str, int, bool]] = Counter()
 
+    def restart(self) -> None:
+        self._counts.clear()
+
     def next(self, frame: FrameType | None = None, *, in_torch: bool = True) -> Place:
         module = line = fallback = None
         for caller in callers(frame or sys._getframe(1)):

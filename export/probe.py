@@ -1,9 +1,12 @@
 """Run the network eagerly, and record every draw that can reach an output."""
 
+import inspect
 import zlib
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
+from functools import partial
+from io import StringIO
 from typing import Any
 
 import numpy as np
@@ -13,12 +16,17 @@ from ..runtime.noise import quantiles
 from ..runtime.rows import Arrays
 from .comparison import largest_difference
 from .draws import Draw
+from .experiment import Observation, draws_that_matter
 from .lookups import Lookups, Ranges
 from .network import Network
 from .places import Place, Places
 from .policy import Policy, Read
-from .python_draws import PythonWatch, fingerprints, numpy_generators
+from .private_copy import all_modules
+from .python_draws import Callee, PythonWatch, all_generators, save
+from .rewriter import Source
 from .running import Run, run
+from .spied_run import CASTS, CONVERTERS, MAKERS, Plan, Setting, SpiedRun, TorchSide
+from .stand_ins import standing_in
 from .state import Snapshot
 from .taint import Taint
 from .training_mode import answering_reads
@@ -52,20 +60,54 @@ class Probe:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.namespaces: dict[int, dict[str, Any]] = {}
-        self._generators = numpy_generators()
+        self._generators = all_generators()
+        # The groups of draws whose tests have been forced in every way, and found idle.
+        self._cleared: set[tuple[bool, frozenset[Draw]]] = set()
         self.remember()
 
     def remember(self) -> None:
         self.state = Snapshot(self.network.model)
 
     def trace(self, arrays: Arrays, policy: Policy) -> Trace:
-        before = fingerprints(self._generators)
-        trace = self._trace(arrays, policy, [])
-        after = fingerprints(self._generators)
-        moved = [
-            g for g, old, new in zip(self._generators, before, after, strict=True) if old != new
-        ]
-        return self._trace(arrays, policy, moved) if moved else trace
+        places = Places()
+        python, escaped = PythonWatch(places), set[Draw]()
+        tensors = self.network.tensors(arrays)
+        lookups = Lookups({name: arrays[name] for name in self.network.example}, tensors)
+        taint = Taint(places, lookups, escaped.update)
+        taint.add_inputs(tensors)
+        before = save(self._generators)
+        try:
+            with taint, python.watching():
+                result = run(self.network, tensors, policy, _marking(taint), places, taint.escape)
+            outputs, changed = to_arrays(result.outputs), self.state.changed()
+            drawn = python.lasting()
+        finally:
+            self.state.restore()
+        self.namespaces |= python.namespaces
+        moved = _moved(self._generators, before)
+        reaching = {name: taint.draws_in([tensor]) for name, tensor in result.outputs.items()}
+        group = policy.pinned is None, frozenset([*drawn, *escaped])
+        observe = partial(self._observe, arrays, policy, python, drawn)
+        steering = draws_that_matter(group[1], moved, observe, thorough=group not in self._cleared)
+        if not steering:
+            self._cleared.add(group)
+        if moved and not steering and not drawn:
+            drawn = self._hidden_draws(arrays, policy, moved)
+            steering = set(drawn)
+        live = steering.union(*reaching.values())
+        return Trace(
+            outputs=outputs,
+            run=result,
+            draws=[draw for draw in taint.draws + drawn if draw in live],
+            reaching=reaching,
+            steering=steering,
+            nonlinear=taint.nonlinear,
+            selecting=taint.selecting,
+            unfrozen=taint.unfrozen,
+            squeezes=taint.squeezes,
+            ranges=lookups.ranges(),
+            changed=changed,
+        )
 
     def call(self, arrays: Arrays, policy: Policy | None = None, *, restore: bool = True) -> Arrays:
         """The outputs alone. Without a policy, the model meets torch with nothing between."""
@@ -99,42 +141,72 @@ class Probe:
                 weight.data = original
         return {n: largest_difference({n: after[n]}, {n: before[n]}) for n in before}
 
-    def _trace(self, arrays: Arrays, policy: Policy, generators: Sequence[Any]) -> Trace:
+    def _hidden_draws(self, arrays: Arrays, policy: Policy, moved: list[Any]) -> list[Draw]:
+        """A generator moved with no call in sight. If it does so again, it is the model's doing."""
+        before = save(moved)
+        self.call(arrays, policy)
+        code = getattr(inspect.unwrap(self.network.model.forward), "__code__", None)
+        line = (code.co_filename, code.co_firstlineno) if code else ("unknown", 0)
+        draw = Draw(Place("", *line, in_torch=False), "a draw through a callback or a thread")
+        return [draw] if _moved(moved, before) else []
+
+    def _observe(
+        self,
+        arrays: Arrays,
+        policy: Policy,
+        seen: PythonWatch,
+        drawn: Sequence[Draw],
+        setting: Setting,
+        plan: Plan | None,
+        twice: bool,
+        casts: bool,
+    ) -> Observation:
+        """One pass of an experiment on the draws that `seen` saw."""
         places = Places()
-        python = PythonWatch(places, generators)
-        tensors = self.network.tensors(arrays)
-        lookups = Lookups({name: arrays[name] for name in self.network.example}, tensors)
-        taint = Taint(places, python, lookups)
-        taint.add_inputs(tensors)
-
-        def marked(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-            noise = _steady_noise(draw, shape, dtype)
-            taint.add_draw(draw, [noise])
-            return noise
-
+        spied = SpiedRun(places, setting, plan)
+        taint = Taint(places, Lookups({}, []), spied.escape)
+        callees = [seen.callees[draw] for draw in drawn]
+        callees += map(Callee.of, (*CONVERTERS, *MAKERS)) if casts else []
+        namespaces = [*seen.namespaces.values(), *seen.holders.values()]
+        namespaces += [vars(module) for _, module in all_modules(self.network.model)]
+        before, answers = save(setting.generators), []
         try:
-            with taint, python.watching():
-                result = run(self.network, tensors, policy, marked, places, taint.escape)
-            outputs, changed = to_arrays(result.outputs), self.state.changed()
+            with (
+                torch.random.fork_rng(devices=[]),
+                redirect_stdout(StringIO()),
+                standing_in(callees, namespaces, spied.answer, CASTS if casts else ()),
+            ):
+                torch.default_generator.manual_seed(0)
+                for _ in range(2 if twice else 1):
+                    places.restart()
+                    tensors = self.network.tensors(arrays)
+                    with taint, TorchSide(spied, taint.draws_in), spied.watching():
+                        result = run(self.network, tensors, policy, _marking(taint), places)
+                    answers += [array.tobytes() for array in to_arrays(result.outputs).values()]
+            # Where some draws are spared, a generator's moving cannot be laid to the others.
+            hidden = not setting.spared and _moved(setting.generators, before)
+            if plan and (spied.lost_track or hidden):
+                return Observation(None)
+            return Observation((answers, spied.calls, self.state.changed()), (*spied.decisions,))
+        except Exception:
+            return Observation(None)  # The model's own code may raise anything on a forced path.
         finally:
+            spied.active = False
             self.state.restore()
-        self.namespaces |= python.namespaces
-        reaching = {name: taint.draws_in([tensor]) for name, tensor in result.outputs.items()}
-        steering = python.used
-        live = steering.union(*reaching.values())
-        return Trace(
-            outputs=outputs,
-            run=result,
-            draws=[draw for draw in taint.draws + python.draws if draw in live],
-            reaching=reaching,
-            steering=steering,
-            nonlinear=taint.nonlinear,
-            selecting=taint.selecting,
-            unfrozen=taint.unfrozen,
-            squeezes=taint.squeezes,
-            ranges=lookups.ranges(),
-            changed=changed,
-        )
+
+
+def _moved(generators: Sequence[Any], before: Sequence[bytes]) -> list[Any]:
+    states = zip(generators, before, save(generators), strict=True)
+    return [generator for generator, old, new in states if old != new]
+
+
+def _marking(taint: Taint) -> Source:
+    def marked(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        noise = _steady_noise(draw, shape, dtype)
+        taint.add_draw(draw, [noise])
+        return noise
+
+    return marked
 
 
 def to_arrays(outputs: dict[str, torch.Tensor]) -> Arrays:

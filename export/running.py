@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ from .policy import Call, Policy, Read
 from .private_copy import PATH, all_modules
 from .rewriter import Rewriter, Source
 from .training_mode import answering_reads
+
+# Whether the caller has torch's fast path for attention on, which `plain_torch` hides.
+CALLER_FUSES = ContextVar("caller_fuses", default=True)
 
 
 @dataclass
@@ -95,6 +99,7 @@ def plain_torch() -> Iterator[None]:
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
+            CALLER_FUSES.set(fused),
             torch.inference_mode(False),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),

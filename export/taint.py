@@ -1,7 +1,6 @@
 """Follow draws through torch's operators, to learn which reach an output and how."""
 
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .draws import Draw
 from .lookups import Lookups, storage_of
 from .places import Place, Places
-from .python_draws import PythonWatch
 
 # The lowest bit of a mark says that the value depends on the inputs.
 _DATA = 1
@@ -46,7 +44,9 @@ class Taint(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, places: Places, python: PythonWatch, lookups: Lookups) -> None:
+    def __init__(
+        self, places: Places, lookups: Lookups, on_escape: Callable[[set[Draw]], None]
+    ) -> None:
         super().__init__()
         self.draws: list[Draw] = []
         # Draws that went through a nonlinear function, or a selection, before meeting the data.
@@ -56,7 +56,7 @@ class Taint(TorchDispatchMode):
         self.unfrozen: list[Place] = []
         # Calls of `squeeze()` with no axis, which also remove a batch of one.
         self.squeezes: list[Place] = []
-        self._places, self._python, self._lookups = places, python, lookups
+        self._places, self._lookups, self._on_escape = places, lookups, on_escape
         self._marks: dict[StorageWeakRef, int] = {}
 
     def add_inputs(self, tensors: Iterable[torch.Tensor]) -> None:
@@ -72,7 +72,7 @@ class Taint(TorchDispatchMode):
     def escape(self, tensors: Iterable[torch.Tensor]) -> None:
         """Their values are leaving torch for Python."""
         if draws := self.draws_in(tensors):
-            self._python.follow(draws, sys._getframe(1))
+            self._on_escape(draws)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None

@@ -15,6 +15,7 @@ from .capture import capture
 from .comparison import Comparison
 from .draws import Draw, listing
 from .eval_mode import EvalMode
+from .fast_path import match_fast_path
 from .graphs import is_marker
 from .guards import cross_guards, refusal
 from .lookups import with_ranges
@@ -64,22 +65,25 @@ class TorchOrigin:
         probe, reference = self._probe, self._eval
         maker = Trials(probe.network.example, self._inputs, self._limits, reference)
         trials = maker.standard()
-        example, self._calm = trials[0], reference.policy
-        answers = [trial.expected for trial in trials]
+        self._calm = reference.policy
         measured: dict[int, dict[str, float]] = {}
 
         def rounding(inputs: Arrays | None) -> dict[str, float]:
             """Trials live as long as the comparison, so their identity names them."""
-            inputs = inputs or example.inputs
+            inputs = inputs or trials[0].inputs
             if id(inputs) not in measured:
                 measured[id(inputs)] = probe.rounding(inputs, self._calm)
             return measured[id(inputs)]
 
-        comparison = Comparison(answers, rounding)
+        comparison = Comparison([trial.expected for trial in trials], rounding)
         reference.require_repeatable(trials, comparison)
         reference.require_steady_axes(trials)
+        if match_fast_path(probe, self._calm, self._inputs, trials, comparison):
+            trials = [replace(trial, expected=reference(trial.inputs)) for trial in trials]
 
-        captured = capture(probe, reference.policy, example.inputs, self._inputs)
+        example = trials[0]
+        inputs = tuple(with_ranges(spec, reference.ranges) for spec in self._inputs)
+        captured = capture(probe, reference.policy, example.inputs, inputs)
         markers = filter(is_marker, captured.model.graph.all_nodes())
         if draws := [captured.draws[node.attributes["site"].as_int()] for node in markers]:
             raise StochasticModelError(
@@ -91,7 +95,7 @@ class TorchOrigin:
         self.stripped = list(reference.stripped.values())
         return Plain(
             model=captured.model,
-            inputs=tuple(with_ranges(spec, reference.ranges) for spec in self._inputs),
+            inputs=inputs,
             limits=limits,
             trials=[*trials, *(trial for _, trial in crossings)],
             refusals={
@@ -119,7 +123,7 @@ class TorchOrigin:
         if not sites.draws:
             return None
         try:
-            captured = capture(probe, sites.policy, example.inputs, self._inputs)
+            captured = capture(probe, sites.policy, example.inputs, plain.inputs)
         except ExportError as error:
             raise UncertaintyUnavailableError(f"In training mode: {error}") from error
         markers = filter(is_marker, captured.model.graph)

@@ -31,7 +31,13 @@ def to_onnx(program: torch.export.ExportedProgram) -> ir.Model:
         return _by_node(program)
     except Exception:
         # Each rewrite so far has left the program as it was in meaning.
-        return _core.export(program, registry=_registry(), opset_version=OPSET, verbose=False).model
+        return _whole(program)
+
+
+def _whole(program: torch.export.ExportedProgram) -> ir.Model:
+    exported = torch.onnx.export(program, opset_version=OPSET, verbose=False)
+    assert exported is not None
+    return exported.model
 
 
 @cache
