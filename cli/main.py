@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
         module = import_module(f".{name}", __package__)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         for action in (None, "store"):
-            command.register("action", action, _Once)  # type: ignore[arg-type]
+            command.register("action", action, _Once)
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser

@@ -146,8 +146,8 @@ class Probe:
         before = save(moved)
         self.call(arrays, policy)
         code = getattr(inspect.unwrap(self.network.model.forward), "__code__", None)
-        line = (code.co_filename, code.co_firstlineno) if code else ("unknown", 0)
-        draw = Draw(Place("", *line, in_torch=False), "a draw through a callback or a thread")
+        file, line = (code.co_filename, code.co_firstlineno) if code else ("unknown", 0)
+        draw = Draw(Place("", file, line, in_torch=False), "a draw in a callback or a thread")
         return [draw] if _moved(moved, before) else []
 
     def _observe(
