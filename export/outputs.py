@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ..errors import ExportError
+from ..runtime.finite import faults_in
 from ..runtime.manifest import BATCH, Output, Task
 from .trials import Trial
 
@@ -64,7 +65,11 @@ def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning)
             fields |= _probabilities(output, tasks[name], meaning, values, value)
         elif name in tasks and set(tasks.values()) == {"regression"}:
             fields["labels"] = _targets(output, meaning)
-        outputs.append(output.model_copy(update=fields))
+        output = output.model_copy(update=fields)
+        # An infinity in the answer to the user's own example is meant. No softmax survives one.
+        if array.dtype.kind == "f" and output.activation != "softmax":
+            output = output.model_copy(update={"finite": not faults_in(array, output).any()})
+        outputs.append(output)
     return outputs
 
 

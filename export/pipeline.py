@@ -35,6 +35,7 @@ from .scalers import read_scaler, require_scalable
 from .specs import as_specs, describe_inputs, example_for
 from .torch_origin import TorchOrigin
 from .transforms import Transform, read_transform, require_fit, summary
+from .verify_padding import with_padding_proof
 from .verify_plain import match_reference, open_plain, require_clean, rows_are_independent
 from .verify_sampler import verify_sampler
 
@@ -107,7 +108,8 @@ def export_model(
             _write_witness(folder, open_plain(graph), manifest, plain)
         _write(folder, files or {})
         extras = {"columns": names, "preprocessing": preprocessing, "stripped": (*origin.stripped,)}
-        manifest = write_manifest(folder, manifest.model_copy(update=extras))
+        manifest = with_padding_proof(folder, manifest.model_copy(update=extras))
+        manifest = write_manifest(folder, manifest)
     return Report(Path(destination), manifest, difference, origin.reference, tuple(origin.notes))
 
 

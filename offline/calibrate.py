@@ -18,6 +18,7 @@ from ..runtime.bundle import (
     staged,
     write_manifest,
 )
+from ..runtime.finite import require_finite, require_finite_samples
 from ..runtime.manifest import Calibration, Fit, Manifest, Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
@@ -86,7 +87,13 @@ class _Job:
         sampler.check(options)
 
         def compute(arrays: Arrays, truth: np.ndarray) -> list[np.ndarray]:
-            return columns(sampler.estimate(arrays, options)[self.target.output.name], truth)
+            output = self.target.output
+            estimate = sampler.estimate(arrays, options)[output.name]
+            if estimate.samples is None:
+                require_finite({output.name: estimate}, model.manifest)
+            else:
+                require_finite_samples(estimate.samples, output)
+            return columns(estimate, truth)
 
         source = self.source
         if samples:
@@ -173,9 +180,9 @@ def _temperature(job: _Job, chosen: np.ndarray, most: int) -> Fit:
     output = job.target.output
 
     def columns(estimate: Estimate, truth: np.ndarray) -> list[np.ndarray]:
-        assert estimate.mean is not None
         assert estimate.samples is not None
-        answer = plain_answer(estimate.mean, output)
+        # The estimate's own mean is NaN for a class that is ruled out with minus infinity.
+        answer = plain_answer(estimate.samples.mean(axis=0), output)
         logits = [_logits(raw, output).reshape(answer.value.shape) for raw in estimate.samples]
         job.agreement.add(answer, truth := aligned(truth, answer))
         return [truth, np.stack(logits, axis=2)]

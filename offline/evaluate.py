@@ -12,6 +12,7 @@ import orjson
 from ..errors import InputError
 from ..runtime.bundle import read_bundle
 from ..runtime.calibration import fit_of
+from ..runtime.finite import require_finite
 from ..runtime.manifest import Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.options import Options
@@ -142,9 +143,11 @@ def _class_notes(classes: dict[str, dict[str, int]], output: Output) -> Iterator
 
 
 def _answers(model: Model, arrays: Arrays, output: Output, ensemble: Options | None) -> Answers:
-    answers = {"plain": plain_answer(model.run(arrays)[output.name], output)}
+    plain = require_finite({output.name: model.run(arrays)[output.name]}, model.manifest)
+    answers = {"plain": plain_answer(plain[output.name], output)}
     if ensemble:
         estimate = model.sample(arrays, ensemble)[output.name]
+        require_finite({output.name: estimate}, model.manifest)
         answers["sampled"] = sampled_answer(estimate, output)
     return answers
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..runtime.model import Model
+from ..runtime.padding import Padded
 from ..runtime.rows import Arrays
 from .batches import Batch, Plan
 from .feeding import inputs_of
@@ -35,23 +36,31 @@ def run_rows[Result](
 ) -> Iterator[tuple[np.ndarray, Result | InputError]]:
     """Yield groups of rows, each with what `compute` makes of their inputs and their indices.
 
-    A group that fails is halved: that finds a bad row, and parts rows of unequal shape.
+    A group that fails is halved: that finds a bad row, and parts rows of unequal shape. Rows that
+    may not be padded are parted by their sizes.
     """
     rows = np.arange(len(batch)) if rows is None else rows
     if plan.match.kind == "text":
         columns = [batch.table[name].to_pylist() for name in plan.match.columns[0]]
         lengths = [sum(len(str(column[row])) for column in columns) for row in rows]
         rows = rows[np.argsort(lengths, kind="stable")]
-    groups = deque(rows[k : k + plan.run_rows] for k in range(0, len(rows), plan.run_rows))
+    groups: deque[tuple[np.ndarray, Arrays | None]] = deque(
+        (rows[k : k + plan.run_rows], None) for k in range(0, len(rows), plan.run_rows)
+    )
     while groups:
-        some = groups.popleft()
+        some, arrays = groups.popleft()
         result: Result | InputError
         try:
-            inputs = inputs_of(model.manifest, plan, batch, some)
-            result = compute(model.prepare(inputs, truncate=truncate), some)
+            if arrays is None:
+                inputs = inputs_of(model.manifest, plan, batch, some)
+                arrays = model.prepare(inputs, truncate=truncate)
+            if isinstance(arrays, Padded):
+                groups.extendleft([(some[at], bare) for at, bare in arrays.groups(model.manifest)])
+                continue
+            result = compute(arrays, some)
         except InputError as error:
             if len(some) > 1:
-                groups.extendleft(reversed(np.array_split(some, 2)))
+                groups.extendleft((half, None) for half in reversed(np.array_split(some, 2)))
                 continue
             result = error
         yield some, result

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from ..errors import InputError
+from ..runtime.finite import require_finite
 from ..runtime.model import Model
 from ..runtime.options import Options
 from ..runtime.rows import Arrays
@@ -72,6 +73,7 @@ class Scorer:
     def _answer(self, arrays: Arrays, rows: np.ndarray) -> pa.Table:
         model, options = self._model, self._job.options
         with self._turn:
-            plain = model.run(arrays)
+            plain = require_finite(model.run(arrays), model.manifest)
             estimates = model.sample(arrays, options) if options else {}
+        require_finite(estimates, model.manifest)
         return pa.table(result_columns(model.manifest, plain, estimates, labels=self._job.labels))

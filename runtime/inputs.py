@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import InputError
 from .arrays import convert, wrong_input
 from .manifest import ImagePreprocessing, Manifest, Tensor
+from .padding import keep_padding
 from .tables import as_table, has_names, stack_columns, stack_sequences
 
 
@@ -18,7 +19,7 @@ def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
     _check_axes(arrays, manifest)
     if (record := manifest.preprocessing) and record.kind == "image" and record.input in arrays:
         _refuse_raw_pixels(arrays[record.input], record)
-    return arrays
+    return keep_padding(inputs, arrays, manifest)
 
 
 def _from_tables(inputs: Any, manifest: Manifest) -> Mapping[str, Any]:

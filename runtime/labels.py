@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import InputError
 from .manifest import Manifest, Output
 from .options import Options
+from .ragged import join_fields, ragged_rows
 from .statistics import Estimate
 
 type Top = dict[str, np.ndarray]
@@ -35,6 +36,9 @@ def top_labels(
 
 
 def _top(value: np.ndarray | Estimate, output: Output, count: int) -> Top:
+    if rows := ragged_rows(value, output):
+        tops = [_top(row, output, count) for row in rows]
+        return join_fields(tops, [np.arange(len(rows))], output)
     if isinstance(value, Estimate):
         fields = value.arrays()
         fields = {"probability": fields.pop("mean"), **fields}

@@ -29,8 +29,9 @@ class Tensor(Record):
     name: str
     dtype: str
     shape: tuple[int | str, ...]
-    # For an input: whether NaN and infinity are refused, and the rows of the table it indexes.
+    # False where the example held NaN or infinity (an output: infinity), so they are not refused.
     finite: bool = True
+    # For an input: the rows of the table that it indexes.
     vocabulary: int | None = None
     # For one that indexes tables in another way: the lowest and highest value of each column (the
     # last axis), or of all.
@@ -206,6 +207,9 @@ class Manifest(Record):
     limits: dict[str, int] = {}
     # False where rows affect each other, or an output has no batch axis: never merge callers then.
     batchable: bool = True
+    # Whether the export proved, of both graphs, that the preprocessor's padding changes no answer
+    # at a real position. Without that, only rows of equal size may share a run.
+    paddable: bool = _omitted_at(False)
     # What the layers compute in. Inputs and outputs keep their own types.
     precision: Precision = "fp32"
     sampler: Sampler | None = None

@@ -15,10 +15,12 @@ from .bundle import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
 from .check import check_graph
 from .cost import Estimator
 from .device import Device, choose_device
+from .finite import require_finite
 from .inputs import prepare
 from .labels import Top, require_classes, top_labels
 from .onnx_file import read_graph
 from .options import Options, options_for
+from .padding import Padded, padded_images
 from .preprocessing import is_raw, preprocessor
 from .rows import Arrays, count_rows, finished, join_rows, take_rows
 from .sampling import MonteCarlo
@@ -83,7 +85,7 @@ class Model:
 
     def predict(self, inputs: Any, *, truncate: bool = False) -> Arrays:
         """What the plain network returns, by output name."""
-        return self.run(self.prepare(inputs, truncate=truncate))
+        return require_finite(self.run(self.prepare(inputs, truncate=truncate)), self.manifest)
 
     def uncertainty(
         self,
@@ -105,7 +107,8 @@ class Model:
         """
         given = {"tolerance": tolerance, "return_samples": return_samples, "fields": fields}
         options = options_for(self.manifest, samples=samples, seed=seed, coverage=coverage, **given)
-        return self.monte_carlo().estimate(self.prepare(inputs, truncate=truncate), options)
+        estimates = self.monte_carlo().estimate(self.prepare(inputs, truncate=truncate), options)
+        return require_finite(estimates, self.manifest)
 
     def top(
         self, inputs: Any, count: int = 5, *, truncate: bool = False, **options: Any
@@ -124,7 +127,7 @@ class Model:
                     f"{', '.join(map(str, self.manifest.inputs))}. Send those (a table as JSON "
                     "records), or export it with --transform for images or --tokenizer for text."
                 )
-            inputs = self.preprocessor(inputs, truncate=truncate)
+            inputs = padded_images(self.preprocessor(inputs, truncate=truncate), self.manifest)
         return prepare(inputs, self.manifest)
 
     def needs(self, arrays: Arrays, options: Options | None = None) -> Needs:
@@ -136,7 +139,7 @@ class Model:
 
     def run(self, arrays: Arrays) -> Arrays:
         memory = self._cost(arrays).memory * self._separate_rows(arrays)
-        if memory <= self._budget.plain and not self._rounds:
+        if memory <= self._budget.plain and not self._rounds and not isinstance(arrays, Padded):
             return self._run(arrays)
         return finished(self.steps(arrays))
 
@@ -144,6 +147,8 @@ class Model:
         self, arrays: Arrays, stop: Stop | None = None, work: float = math.inf
     ) -> Generator[None, None, Arrays]:
         """`run`, in slices within the device's budget and within `work`. It yields between them."""
+        if isinstance(arrays, Padded):
+            return (yield from arrays.steps(self.manifest, lambda a: self.steps(a, stop, work)))
         cost, rows = self._cost(arrays), self._separate_rows(arrays)
         memory = int(min(self._budget.plain, cost.memory * work / cost.work))
         step = rows_within(memory, cost.memory, rounds=self._rounds)

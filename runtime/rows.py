@@ -59,7 +59,8 @@ def finished[Result](steps: Generator[None, None, Result]) -> Result:
 
 def join_key(arrays: Arrays, manifest: Manifest) -> Hashable | None:
     """Inputs with equal keys may be joined. Those whose key is None run alone."""
-    if not manifest.batchable:
+    # Joining would lose the record of their padding, which a `Padded` keeps.
+    if not manifest.batchable or type(arrays) is not dict:
         return None
     key: list[Hashable] = []
     for spec in manifest.inputs:

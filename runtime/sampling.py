@@ -14,6 +14,7 @@ from .calibration import calibrated, fit_of, require_fitted, temperature_of
 from .manifest import Manifest
 from .noise import BLOCK, Ensemble
 from .options import Options
+from .padding import Padded
 from .plan import Chunk, plan, spans
 from .rare_drops import too_few_samples, unseen_risk, varied_gates, varies
 from .reduction import reduction_graph
@@ -101,6 +102,8 @@ class MonteCarlo:
         self, arrays: Arrays, options: Options, stop: Stop | None = None
     ) -> Generator[None, None, dict[str, Estimate]]:
         """Yield after each run of the graph, so that a scheduler can put other work between."""
+        if isinstance(arrays, Padded):
+            return (yield from arrays.steps(self._manifest, lambda a: self.steps(a, options, stop)))
         ensembles, cost = self._ensembles(options), self._cost(arrays)
         size = rows = count_rows(arrays, self._manifest.inputs)
         if self._manifest.batchable:

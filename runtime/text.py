@@ -8,6 +8,7 @@ from tokenizers import Encoding, Tokenizer
 
 from ..errors import BundleError, InputError
 from .manifest import Tensor, TextPreprocessing
+from .padding import padded
 
 TOKENIZER = "tokenizer.json"
 # Tokens are counted only after tokenising, whose cost this bounds.
@@ -41,6 +42,8 @@ class TextPreprocessor:
             rows.append(self._encode(item, name, truncate))
         fixed = self._inputs[0].shape[-1]
         length = fixed if isinstance(fixed, int) else max(map(len, rows))
+        # A fixed length is the same whatever the neighbours, and the network needs it filled.
+        sizes = [[length if isinstance(fixed, int) else len(row)] for row in rows]
         for row in rows:
             row.pad(
                 length,
@@ -48,10 +51,11 @@ class TextPreprocessor:
                 pad_id=self._record.pad_id,
                 pad_type_id=self._record.pad_type_id,
             )
-        return {
+        arrays = {
             spec.name: np.array([getattr(row, FIELDS[spec.name]) for row in rows], spec.dtype)
             for spec in self._inputs
         }
+        return padded(arrays, sizes, left=self._record.padding_side == "left")
 
     def _encode(self, item: object, name: str, truncate: bool) -> Encoding:
         texts: Sequence[Any] = item if isinstance(item, list | tuple) and len(item) == 2 else [item]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..runtime.finite import require_finite
 from ..runtime.labels import require_classes, top_labels
 from ..runtime.options import Options, options_for
 from ..runtime.preprocessing import is_raw
@@ -49,6 +50,8 @@ class Call:
 
     def results(self, answer: Answer) -> dict[str, Any]:
         """By output name: an array, or a dict of arrays by field."""
+        # Only here is the answer one request's own, so that those merged with it do not fail.
+        require_finite(answer, self.served.manifest)
         results = {n: v.arrays() if isinstance(v, Estimate) else v for n, v in answer.items()}
         if self.top is not None:
             results |= top_labels(answer, self.served.manifest, self.top)

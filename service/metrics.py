@@ -9,6 +9,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, g
 from prometheus_client.multiprocess import MultiProcessCollector
 
 from ..runtime.manifest import Output
+from ..runtime.ragged import is_ragged
 from ..runtime.statistics import Estimate, rows_first
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
@@ -66,12 +67,15 @@ def count_estimates(
         arrays = estimates[output.name].arrays()
         for name in UNCERTAINTY.keys() & arrays.keys():
             series = UNCERTAINTY[name].labels(model, output.name)
-            for value in _row_means(rows_first(arrays[name], output, name)):
+            array = arrays[name]
+            for value in _row_means(array if is_ragged(array) else rows_first(array, output, name)):
                 series.observe(value)
 
 
 def _row_means(rows: np.ndarray) -> list[float]:
     rows = rows[:: -(-len(rows) // MAX_OBSERVED_ROWS)]
+    if is_ragged(rows):
+        rows = np.array([row.mean() for row in rows])
     means = rows.reshape(len(rows), -1).mean(axis=1)
     # One NaN would stay in the histogram's sum for ever.
     return means[np.isfinite(means)].tolist()

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..runtime.manifest import Tensor
+from ..runtime.ragged import is_ragged
 from .batches import Answer
 from .bodies import parse_object, to_json
 from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, Call, Reply, flag, make_call
@@ -156,10 +157,14 @@ def _encode(
     chunks: list[bytes] = []
     outputs = []
     for name, how in (wanted or dict.fromkeys(arrays, Wanted(binary))).items():
-        array = arrays[name]
+        array, into = arrays[name], chunks if how.binary else None
         if how.classes:
             array = _classes(array, how.classes, _labels(call.served, name))
-        outputs.append(write_tensor(name, array, chunks if how.binary else None))
+        if is_ragged(array):
+            array, shapes = _end_to_end(array)
+            outputs.append(write_tensor(name, array, into))
+            name, array = f"{name}.shapes", shapes
+        outputs.append(write_tensor(name, array, into))
     reply = {"model_name": call.served.name, "model_version": call.served.version, **identity}
     ensemble = {"parameters": call.ensemble()} if call.options else {}
     head = to_json({**reply, **ensemble, "outputs": outputs})
@@ -167,6 +172,14 @@ def _encode(
         return Reply(head)
     headers = [(JSON_LENGTH, b"%d" % len(head))]
     return Reply(b"".join([head, *chunks]), 200, b"application/octet-stream", headers)
+
+
+def _end_to_end(ragged: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The protocol has no ragged tensor: give the rows one after another, and the shape of each."""
+    rows = list(ragged.flat)
+    shapes = np.array([row.shape for row in rows], np.int64)
+    stackable = (shapes[:, 1:] == shapes[0, 1:]).all()
+    return np.concatenate(rows, axis=0 if stackable else None), shapes.reshape(*ragged.shape, -1)
 
 
 def _labels(served: Served, name: str) -> tuple[str, ...]:
