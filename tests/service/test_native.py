@@ -151,9 +151,10 @@ def test_a_compressed_body_is_read_whole_or_not_at_all(server, name, compress):
     assert status(body, "br") == 415
 
 
-def test_an_output_that_is_not_finite_is_null(server):
+def test_an_output_that_is_not_finite_is_its_row_s_error(server):
     reply = server.post("/predict", model="pair", inputs={"ids": [[1], [1]], "gain": [-1, 9]})
-    assert json.loads(reply.text, parse_constant=pytest.fail)["outputs"]["root"] == [None, 3]
+    assert reply.status_code == 400
+    assert "row 1 of 2 holds NaN or infinity, in 'root'" in reply.json()["error"]
 
 
 class Touch:
