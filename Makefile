@@ -1,10 +1,12 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+SUITS := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 BIN := .venv/bin
-SOURCES := $(sort $(wildcard *.py $(addsuffix /*.*,cli export export/* models offline runtime runtime/* service)))
+LAYERS := cli export models offline runtime service
+SOURCES := $(sort $(wildcard *.py $(foreach depth,* */* */*/*,$(addsuffix /$(depth).*,$(LAYERS)))))
 # A strict editable install links file by file, so it is repeated when the list of files changes.
 LINKED := .venv/linked-$(firstword $(shell echo $(filter-out %.pyc,$(SOURCES)) | cksum))
 
-.PHONY: install demo lint test test-slow test-gpu
+.PHONY: install demo lint test test-slow test-gpu rebuild
 
 install: $(LINKED)
 
@@ -24,11 +26,15 @@ test-slow: install .venv/dev
 	$(BIN)/pytest -m slow
 
 test-gpu: install .venv/dev
-	$(BIN)/pytest -m gpu
+	DROPSERVE_REQUIRE_GPU=1 $(BIN)/pytest tests/gpu
 
-.venv/created:
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet 'pip>=25.1'
+# PYTHON=path names an interpreter that is not on the PATH.
+.venv/created: $(shell $(BIN)/python $(SUITS) || echo rebuild)
+	@for python in $(PYTHON) python$(VERSION) python3; do \
+		if $$python $(SUITS); then exec $$python -m venv --clear .venv; fi; \
+	done; \
+	command -v uv >/dev/null && uv venv --clear --seed --python $(VERSION) .venv && exit; \
+	echo "Install Python $(VERSION), or uv, which fetches it, and run make again." >&2; exit 1
 	touch $@
 
 $(LINKED): pyproject.toml .venv/created

@@ -3,6 +3,7 @@ description: Predictions and their uncertainty, from checked ONNX bundles.
 include:
   - /bundles/*/*
   - /deploy/bento.py
+  - /.python-version
   # The package, which the image installs from source.
   - /pyproject.toml
   - /README.md

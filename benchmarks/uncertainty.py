@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import torch
 from networks import NETWORKS, Network
 from peers import Inputs, Peer, peers_of
 
@@ -105,7 +106,9 @@ def measure(name: str, folder: Path, args: argparse.Namespace) -> list[str]:
             torch_model, network.inputs(2), bundle, task="classification", **network.options
         )
     model = dropserve.load(bundle, args.device, args.threads)
-    peers = peers_of(torch_model, bundle / "model.onnx", args.threads, args.device)
+    # torch has no WebGPU, so on an NVIDIA card the peers take CUDA.
+    beside = "cuda" if args.device != "cpu" and torch.cuda.is_available() else "cpu"
+    peers = peers_of(torch_model, bundle / "model.onnx", args.threads, beside)
     for peer in peers.values():
         peer(network.inputs(1), 2)
     model.uncertainty(network.inputs(1))
@@ -142,7 +145,7 @@ def main() -> None:
     parser.add_argument("--equal-error", nargs="*", default=["resnet50", "distilbert"])
     parser.add_argument("--memory", nargs="*", default=["resnet50", "distilbert"])
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--device", choices=["cpu", "cuda", "webgpu"], default="cpu")
     parser.add_argument("--bundles", type=Path, help="a folder in which to keep the exports")
     args = parser.parse_args()
     print(

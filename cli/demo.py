@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..runtime.device import DEVICE_NAMES
 from ..service.settings import API_KEY_VARIABLE
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=Path("bundles/digits"),
         help="the bundle's folder; default: %(default)s",
     )
+    parser.add_argument("--device", default="auto", help=f"{DEVICE_NAMES}; default: %(default)s")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -38,8 +40,10 @@ def run(args: argparse.Namespace) -> None:
 
     from ..export import export_model
     from ..models import train_digits
+    from ..runtime.backends import choose_device
     from ..service.local import local_server
 
+    device = choose_device(args.device)
     # Layers this small gain nothing from threads, and on a busy machine lose tenfold.
     torch.set_num_threads(1)
     print("Training a stochastic-depth ResNet with dropout on digits...", flush=True)
@@ -48,11 +52,11 @@ def run(args: argparse.Namespace) -> None:
     print(f"Trained in {time.perf_counter() - began:.0f} s. Exporting...\n", flush=True)
     print(export_model(network, held_out.images[:2], args.output, task="classification"))
 
-    print("\nServing...", flush=True)
+    print(f"\nServing on {device}...", flush=True)
     noise = np.random.default_rng(0).normal(0, NOISE, held_out.images.shape)
     images = np.stack([held_out.images, (held_out.images + noise).clip(0, 1).round(2)])
     environment = {name: value for name, value in os.environ.items() if name != API_KEY_VARIABLE}
-    with local_server(args.output, env=environment) as server:
+    with local_server(args.output, "--device", args.device, env=environment) as server:
         plain = [_post(f"{server.url}/predict", some) for some in images]
         sampled = [_post(f"{server.url}/uncertainty", some) for some in images]
 

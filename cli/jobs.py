@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .devices import configure_device, device_choice
+
 LABEL_OPTIONS = ("label", "head", "ignore", "classes")
 
 
@@ -39,9 +41,9 @@ def configure_job(parser: argparse.ArgumentParser, result: str, meaning: str) ->
     )
     reading.add_argument("--truncate", action="store_true", help="cut a text that is too long")
     reading.add_argument("--batch-size", metavar="N", type=int, help="rows in one run")
-    reading.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
     reading.add_argument("--threads", metavar="N", type=int, help="default: every core")
     reading.add_argument("-q", "--quiet", action="store_true", help="show no progress bar")
+    configure_device(parser)
 
 
 def configure_labels(parser: argparse.ArgumentParser) -> None:
@@ -73,8 +75,11 @@ def job_options(args: argparse.Namespace, *more: str) -> dict[str, Any]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Pillow remarks on each photo with damaged metadata, and reads its pixels all the same.
     warnings.filterwarnings("ignore", module="PIL")
-    shared = "samples", "seed", "columns", "encoding", "truncate", "batch_size", "device", "threads"
-    return {name: getattr(args, name) for name in (*shared, *more)} | {"progress": not args.quiet}
+    shared = "samples", "seed", "columns", "encoding", "truncate", "batch_size", "threads"
+    return {name: getattr(args, name) for name in (*shared, *more)} | {
+        "progress": not args.quiet,
+        "device": device_choice(args),
+    }
 
 
 def warn(lines: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from ..service.settings import (
     by_name,
     name_of,
 )
+from .devices import configure_device, device_choice
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     parser.add_argument("--port", type=int, default=3000, help="default: %(default)s")
-    parser.add_argument("--device", default="auto", help="auto (the default), cpu, cuda or cuda:N")
+    configure_device(parser)
     parser.add_argument(
         "--workers", metavar="N", type=int, help="processes; default: one, or one for each GPU"
     )
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     from ..service.supervisor import serve
 
     settings = Settings(
-        device=args.device,
+        device=device_choice(args),
         threads=args.threads,
         uncertainty=not args.no_uncertainty,
         limits=Limits(**{f.name: getattr(args, f"max_{f.name}") for f in fields(Limits)}),

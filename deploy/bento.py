@@ -26,8 +26,9 @@ def _image() -> bentoml.images.Image:
     groups = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["dependency-groups"]
     packages = [one for one in (*groups["serve"], *groups["serve-cuda"]) if isinstance(one, str)]
     source = [path.name for path in ROOT.iterdir() if (path / "__init__.py").exists()]
+    python = (ROOT / ".python-version").read_text("utf-8").strip()
     return (
-        bentoml.images.Image(lock_python_packages=False)
+        bentoml.images.Image(python_version=python, lock_python_packages=False)
         .python_packages(*packages)
         .build_include(
             "pyproject.toml", "README.md", "__init__.py", "errors.py", "py.typed", *sorted(source)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from ..runtime.manifest import Site
+from ..runtime.manifest import Noise, Site
 from ..runtime.noise import STEPS, fixed_shape, is_dense
 from ..runtime.plan import feed_name
 from .graphs import new_constant, new_node
@@ -27,6 +27,7 @@ class SiteInputs:
 
     def __init__(self, graph: ir.Graph, batched: ir.Value, batch_axis: int) -> None:
         self._graph = graph
+        self._tables: dict[Noise, int] = {}
         # Each of these is built once for its arguments.
         for name in ("_constant", "_input", "_ancestors", "rows", "row_count", "_paths_of_rows"):
             setattr(self, name, cache(getattr(self, name)))
@@ -77,7 +78,9 @@ class SiteInputs:
     ) -> ir.Value:
         """Look each unit's pattern up in the table, as `Ensemble.values` does."""
         site = placed.site
-        table = self._input(feed_name(k, "table"), "FLOAT", ("patterns", f"paths{own}"))
+        # Sites of one distribution share the first one's table, which a GPU then receives once.
+        owner = self._tables.setdefault(site.noise, k)
+        table = self._input(feed_name(owner, "table"), "FLOAT", ("patterns", f"paths{own}"))
         keys = self._input(feed_name(k, "keys"), "INT32", fixed_shape(site))
         dynamic = [axis for axis, size in enumerate(site.shape) if size is None]
         for index, axis in enumerate(dynamic):
@@ -92,11 +95,18 @@ class SiteInputs:
             upper = self.op("Mod", self.op("Div", place, STEPS), STEPS)
             step = self.op("Add", low, self.op("Gather", self.op("Gather", digits, 1), upper))
             along = [-1, *[1] * (len(site.shape) - axis - 1)]
-            step = self.op("Reshape", self.op("Mod", step, patterns), along)
+            step = self._wrapped(self.op("Sub", step, patterns), patterns)
+            step = self.op("Reshape", step, along)
             # The last difference needs no remainder: Gather counts a negative index from the end.
-            keys = self.op("Sub", self.op("Mod", keys, patterns) if index else keys, step)
+            keys = self.op("Sub", self._wrapped(keys, patterns) if index else keys, step)
         rank = len(site.shape)
         return self.op("Transpose", self.op("Gather", table, keys), perm=[rank, *range(rank)])
+
+    def _wrapped(self, keys: ir.Value, patterns: ir.Value) -> ir.Value:
+        """The remainder of keys from -patterns to patterns. Mod would wait for a GPU each time, to
+        see that it did not divide by zero."""
+        negative = self.op("Less", keys, new_constant(self._graph, np.array(0, np.int32)))
+        return self.op("Where", negative, self.op("Add", keys, patterns), keys)
 
     def _parent(self, level: int) -> ir.Value:
         return self._input(feed_name(level - 1, "parent"), "INT64", (f"paths{level}",))

@@ -151,4 +151,5 @@ def _run_rows(data: Data, manifest: Manifest) -> int:
         spec.vocabulary and spec.shape[1:] for spec in manifest.inputs
     ):
         most = MAX_UNSIZED_ROWS
-    return max(1, min(most, RUN_ELEMENTS // size))
+    # A GPU would pad any other number of rows up to a power of two.
+    return 1 << max(1, min(most, RUN_ELEMENTS // size)).bit_length() - 1

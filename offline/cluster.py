@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from ..errors import DeviceError, DropserveError, InputError
 from ..runtime.bundle import read_bundle
+from ..runtime.device import DeviceChoice
 from ..runtime.model import open_bundle
 from .batches import Batch, Source
 from .scorer import Job, Scored, Scorer
@@ -35,7 +36,7 @@ TASKS_FOR_EACH_ACTOR = 32
 @dataclass(frozen=True)
 class Cluster:
     address: str
-    device: str
+    device: DeviceChoice
     threads: int | None
 
 
@@ -86,8 +87,8 @@ def _attempt(
     import ray.data
 
     resources = ray.cluster_resources()
-    gpus = 0 if cluster.device == "cpu" else int(resources.get("GPU", 0))
-    if cluster.device.startswith("cuda") and not gpus:
+    gpus = 0 if cluster.device.name == "cpu" else int(resources.get("GPU", 0))
+    if cluster.device.name.startswith("cuda") and not gpus:
         raise DeviceError("The Ray cluster has no GPU. Add one, or choose the device cpu.")
     threads = cluster.threads or 1
     room = sum(int(n["Resources"].get("CPU", 0)) // threads for n in ray.nodes() if n["Alive"])
@@ -156,7 +157,7 @@ def _read(
 
 
 class _Actor:
-    def __init__(self, stored: list[Any], device: str, threads: int, job: Job) -> None:
+    def __init__(self, stored: list[Any], device: DeviceChoice, threads: int, job: Job) -> None:
         self._stored, self._device, self._threads, self._job = stored[0], device, threads, job
 
     @cached_property

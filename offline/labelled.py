@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import InputError
+from ..runtime.device import DeviceChoice
 from ..runtime.manifest import Manifest
 from ..runtime.model import Model
 from ..runtime.options import Options, options_for
@@ -34,7 +35,7 @@ class Settings:
     encoding: str = "utf-8"
     truncate: bool = False
     batch_size: int | None = None
-    device: str = "auto"
+    device: str | DeviceChoice = "auto"
     threads: int | None = None
     progress: bool = False
 

@@ -10,9 +10,10 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..runtime.bundle import read_manifest
+from ..runtime.bundle import read_bundle, read_manifest
+from ..runtime.device import DeviceChoice, as_choice
 from ..runtime.manifest import Manifest
-from ..runtime.model import load
+from ..runtime.model import open_bundle
 from ..runtime.options import options_for
 from .batches import Source, open_source
 from .cluster import Cluster, score_on_cluster
@@ -53,7 +54,7 @@ def score(
     truncate: bool = False,
     keep_going: bool = False,
     batch_size: int | None = None,
-    device: str = "auto",
+    device: str | DeviceChoice = "auto",
     threads: int | None = None,
     ray: str | None = None,
     progress: bool = False,
@@ -78,9 +79,11 @@ def score(
         kept = _kept(source, arrays=suffix == ".npz")
         job = Job(source.plan, options, kept, suffix != ".npz", truncate, keep_going)
         if ray:
-            scored = score_on_cluster(Cluster(ray, device, threads), Path(bundle), source, job)
+            scored = score_on_cluster(
+                Cluster(ray, as_choice(device), threads), Path(bundle), source, job
+            )
         else:
-            scorer = Scorer(load(bundle, device, threads), job)
+            scorer = Scorer(open_bundle(read_bundle(bundle), device, threads, bundle), job)
             scored = in_order(scorer, source.batches(), source.plan, threads)
         summary, prefix = Summary(notes=source.data.notes), _free_prefix(manifest, job)
         classes = {prefix + name: names for name, names in value_names(manifest).items()}

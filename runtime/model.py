@@ -6,15 +6,18 @@ import os
 import threading
 from collections.abc import Generator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..errors import BundleError, DeviceError, InputError, UncertaintyUnavailableError
+from ..errors import BundleError, InputError, UncertaintyUnavailableError
+from .backends import choose_device
 from .bundle import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
 from .check import check_graph
 from .cost import Estimator
-from .device import Device, choose_device
+from .device import Device, DeviceChoice
+from .failures import OutOfMemoryError
 from .finite import require_finite
 from .inputs import prepare
 from .labels import Top, require_classes, top_labels
@@ -22,10 +25,11 @@ from .onnx_file import read_graph
 from .options import Options, options_for
 from .padding import Padded, padded_images
 from .preprocessing import is_raw, preprocessor
+from .proof import prove_sampler
 from .rows import Arrays, count_rows, finished, join_rows, take_rows
 from .sampling import MonteCarlo
 from .session import Session, Stop
-from .sizing import WARMED, Needs, budget_for, padded_rows, require_possible, rows_within
+from .sizing import CAPTURED, WARMED, Needs, budget_for, padded_rows, require_possible, rows_within
 from .stages import open_stages
 from .statistics import Estimate
 from .witness import WITNESS, read_witness, require_same_answer
@@ -33,13 +37,30 @@ from .witness import WITNESS, read_witness, require_same_answer
 logger = logging.getLogger("dropserve")
 
 
-def load(path: str | os.PathLike[str], device: str = "auto", threads: int | None = None) -> Model:
-    """Open a bundle on CUDA where there is a GPU, otherwise on the CPU: see `Model.device`."""
-    return open_bundle(read_bundle(path), device, threads, path)
+def load(
+    path: str | os.PathLike[str],
+    device: str = "auto",
+    threads: int | None = None,
+    *,
+    gpu_memory: float | None = None,
+    capture_graphs: bool = False,
+) -> Model:
+    """Open a bundle on a GPU where there is one, otherwise on the CPU: see `Model.device`.
+
+    `gpu_memory` caps the process, in GiB. `capture_graphs` replays small batches in one launch.
+    """
+    choice = DeviceChoice(device, gpu_memory, capture_graphs)
+    model = open_bundle(read_bundle(path), choice, threads, path)
+    if model.device != "cpu" and model.manifest.sampler:
+        # A GPU that samples wrongly is refused now, and not at the first call that needs it.
+        model.monte_carlo()
+    return model
 
 
-def open_bundle(bundle: Bundle, device: str, threads: int | None, path: object) -> Model:
-    """`load`, for a bundle that is already in memory. `path` names it in messages."""
+def open_bundle(
+    bundle: Bundle, device: str | DeviceChoice, threads: int | None, path: object
+) -> Model:
+    """Open a bundle that is in memory, but not yet its sampler. `path` names it in messages."""
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise InputError("threads must be a whole number above zero.")
     chosen = choose_device(device)
@@ -56,6 +77,8 @@ class Model:
     """Safe to share between threads. It keeps nothing open in the bundle's folder."""
 
     def __init__(self, bundle: Bundle, device: Device, threads: int | None = None) -> None:
+        if bundle.manifest.precision == "fp16" and device.kind != "cpu":
+            device = replace(device, coarse=True)
         self.manifest = bundle.manifest
         self.version = bundle.version
         self.device = str(device)
@@ -152,7 +175,7 @@ class Model:
         cost, rows = self._cost(arrays), self._separate_rows(arrays)
         memory = int(min(self._budget.plain, cost.memory * work / cost.work))
         step = rows_within(memory, cost.memory, rounds=self._rounds)
-        large = cost.memory > self._budget.kept
+        large = cost.memory * min(rows, step) > self._budget.kept
         if rows <= step and not large:
             return self._run(arrays, stop)
         if large:
@@ -188,12 +211,12 @@ class Model:
                 graph, threads = read_graph(self._unopened, SAMPLER), self._threads
                 stages = open_stages(graph, self.manifest.inputs, self._plain.device, threads)
                 _report_cpu_nodes(SAMPLER, stages.rest)
-                self._monte_carlo = MonteCarlo(self.manifest, stages, threads)
+                if self._row and self.device != "cpu":
+                    prove_sampler(graph, stages, self.manifest, self._row, threads)
+                sampler = MonteCarlo(self.manifest, stages, threads, self._plain)
                 if self._rounds and self._row:
-                    # A size that does not fit fails its own requests, and no others.
-                    with suppress(DeviceError):
-                        self._monte_carlo.warm(self._row)
-                self._unopened = {}
+                    sampler.warm(self._row)
+                self._monte_carlo, self._unopened = sampler, {}
             return self._monte_carlo
 
     def _separate_rows(self, arrays: Arrays) -> int:
@@ -210,14 +233,23 @@ class Model:
 
     def _warm(self, row: Arrays) -> None:
         most = rows_within(self._budget.plain, self._cost(row).memory, rounds=True)
-        with suppress(DeviceError):
-            for size in WARMED[: most.bit_length()]:
-                self._plain.run(take_rows(row, self.manifest.inputs, np.zeros(size, np.int64)))
+
+        def run(size: int) -> None:
+            self._plain.run(take_rows(row, self.manifest.inputs, np.zeros(size, np.int64)))
+
+        # The largest first, whose blocks the others reuse. One that does not fit is left out.
+        for size in reversed(WARMED[: most.bit_length()]):
+            with suppress(OutOfMemoryError):
+                run(size)
+        with self._plain.capturing():
+            for size in CAPTURED if self._plain.device.captures else ():
+                run(size)
+        self._plain.release()
 
 
 def _report_cpu_nodes(graph: str, session: Session) -> None:
     if session.device.kind != "cpu" and (operators := session.cpu_operators()):
-        logger.warning(
+        logger.info(
             "These nodes of %s run on the CPU, as arithmetic on sizes does by design: %s",
             graph,
             ", ".join(f"{count} {operator}" for operator, count in operators.most_common()),

@@ -2,6 +2,8 @@
 
 import threading
 from collections.abc import Generator, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -9,11 +11,12 @@ from typing import Any
 import numpy as np
 from cachetools import LRUCache, cached
 
-from ..errors import InputError
+from ..errors import DeviceError, InputError
 from .calibration import calibrated, fit_of, require_fitted, temperature_of
+from .failures import OutOfMemoryError
 from .manifest import Manifest
 from .noise import BLOCK, Ensemble
-from .options import Options
+from .options import Options, options_for
 from .padding import Padded
 from .plan import Chunk, plan, spans
 from .rare_drops import too_few_samples, unseen_risk, varied_gates, varies
@@ -22,6 +25,7 @@ from .rows import Arrays, count_rows, finished, take_rows
 from .sample_cost import PathCost, SampleEstimator
 from .session import Session, Stop
 from .sizing import (
+    CAPTURED,
     MIB,
     WARMED,
     Needs,
@@ -58,10 +62,16 @@ def _reduced(
 class MonteCarlo:
     """The sampler of one bundle. Safe to share between threads."""
 
-    def __init__(self, manifest: Manifest, stages: Stages, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        stages: Stages,
+        threads: int | None = None,
+        plain: Session | None = None,
+    ) -> None:
         assert manifest.sampler is not None
         self._manifest, self._sampler, self._stages = manifest, manifest.sampler, stages
-        self._outputs = manifest.sampled_outputs
+        self._outputs, self._plain = manifest.sampled_outputs, plain
         self._budget = budget_for(stages.rest.device)
         self._rounds = stages.rest.device.rounds and manifest.batchable
         # On a GPU, cutting an output into pieces would first bring it to the host.
@@ -86,7 +96,8 @@ class MonteCarlo:
             output = self._outputs[index]
             heat = temperature_of(manifest, output)
             graph = reduction_graph(output, entropy=entropy, samples=samples, temperature=heat)
-            self._reducers.append(session := Session(graph, stages.rest.device, threads))
+            device = replace(stages.rest.device, coarse=False, captures=False)
+            self._reducers.append(session := Session(graph, device, threads))
             return session
 
         self._planned, self._reducer = planned, reducer
@@ -113,6 +124,8 @@ class MonteCarlo:
         large = max(cost.graph.memory, *cost.widths) > self._budget.kept
         if large:
             require_possible(self.needs(arrays, options).memory, self._stages.rest.device)
+        elif self._budget.rows > self._budget.kept:
+            large = rows * options.samples * max(cost.widths) > self._budget.kept
         try:
             parts = []
             for start in range(0, rows, size):
@@ -140,11 +153,24 @@ class MonteCarlo:
         """Run each size to which counts are rounded, as far as the budget can ask for it."""
         ensemble = Ensemble(self._sampler.sites, 2, seed=0)
         chunk = plan(ensemble, range(2), 0, self._cost(row).widths)[0]
-        for size in WARMED if self._sampler.mode != "single" else WARMED[:1]:
+        for size in reversed(WARMED) if self._sampler.mode != "single" else WARMED[:1]:
             if size == 1 or size * chunk.width <= 2 * self._budget.samples:
                 # Rows of paths are one axis, so every mix of the two has one of these sizes.
-                given = self._prefix(row, np.zeros(size, np.int64))
-                self._stages.rest.run_bound(given | chunk.feeds)
+                with suppress(OutOfMemoryError):
+                    self._stages.rest.run_bound(
+                        self._prefix(row, np.zeros(size, np.int64)) | chunk.feeds
+                    )
+        if self._stages.rest.device.captures:
+            self._capture(row)
+        self.release()
+
+    def _capture(self, row: Arrays) -> None:
+        """A seed and a number of samples fix the shapes of a run, so this takes the default's."""
+        # The default is refused where its rates are too low for anything to drop.
+        with self._stages.rest.capturing(), suppress(InputError):
+            for size in CAPTURED:
+                rows = take_rows(row, self._manifest.inputs, np.zeros(size, np.int64))
+                self.estimate(rows, options_for(self._manifest))
 
     def _group(
         self,
@@ -221,7 +247,15 @@ class MonteCarlo:
             given = prefixes[some.tobytes()]
             plans = chain([opening], (self._planned(ensemble, span, cost.widths) for span in later))
             for chunk in chain.from_iterable(plans):
-                yield chunk, some, self._stages.rest.run_bound(given | chunk.feeds, stop)
+                try:
+                    raw = self._stages.rest.run_bound(given | chunk.feeds, stop)
+                except InputError as error:
+                    if self._plain is None:
+                        raise
+                    # The input is at fault only if the plain network rejects it too.
+                    self._plain.run(take_rows(arrays, self._manifest.inputs, some), stop)
+                    raise DeviceError(f"The sampler failed on a valid input. {error}") from error
+                yield chunk, some, raw
 
     def _prefix(self, arrays: Arrays, rows: np.ndarray, stop: Stop | None = None) -> dict[str, Any]:
         """Those rows, and all that is computed from them before the first site."""

@@ -11,6 +11,8 @@ from .plan import Chunk
 
 # Counts are rounded up to powers of two. These are warmed: cuDNN's cache holds eight shapes.
 WARMED = tuple(1 << power for power in range(8))
+# The numbers of rows at which launching kernels takes longer than running them.
+CAPTURED = WARMED[:4]
 MIB = 1 << 20
 
 
@@ -44,7 +46,7 @@ def budget_for(device: Device) -> Budget:
         return Budget()
     # cuDNN's workspace, the weights and other models need room too. Rounding can double the paths.
     share = max(1, device.memory // 4)
-    return Budget(plain=share, samples=share // 2, rows=share // 2, kept=share // 2)
+    return Budget(plain=share, samples=share // 2, rows=share // 2, kept=min(share, 1024 * MIB))
 
 
 def rows_within(budget: int, row: int, *, rounds: bool) -> int:
@@ -74,9 +76,13 @@ def padded_rows(rows: np.ndarray) -> np.ndarray:
 def padded_paths(chunk: Chunk) -> Chunk:
     """The added paths repeat the last one, and stand for no sample."""
     path_axes = {"parent": 0, "value": 0, "table": 1}
-    feeds = dict(chunk.feeds)
+    # Sites that share a table go on sharing it.
+    feeds, padded = dict(chunk.feeds), {}
     for name, array in chunk.feeds.items():
         if (axis := path_axes.get(name.rpartition(".")[2])) is not None:
-            feeds[name] = array.take(np.arange(rounded(array.shape[axis])), axis, mode="clip")
+            if id(array) not in padded:
+                paths = np.arange(rounded(array.shape[axis]))
+                padded[id(array)] = array.take(paths, axis, mode="clip")
+            feeds[name] = padded[id(array)]
     counts = np.pad(chunk.counts, (0, rounded(len(chunk.counts)) - len(chunk.counts)))
     return replace(chunk, feeds=feeds, counts=counts)

@@ -35,7 +35,8 @@ def open_stages(
             early.update(filter(None, node.output))
     late = [node for node in model.graph.node if noisy.intersection(node.output)]
     crossing = {name for node in late for name in _operands(node)} & early - data_inputs
-    if not crossing:
+    # Sizes cross the cut as values, and a captured graph can take no shape from a value.
+    if not crossing or device.captures:
         return Stages(None, Session(graph, device, threads, many_shapes=True), model)
 
     described = {value.name: value for value in model.graph.value_info}

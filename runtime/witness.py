@@ -11,7 +11,7 @@ from .rows import Arrays
 
 WITNESS = "witness.npz"
 # The share of an output's size by which a device may differ. Rounding stays far below it.
-_TOLERANCE = {"fp32": 0.01, "fp16": 0.1, "int8": 0.25}
+TOLERANCE = {"fp32": 0.01, "fp16": 0.1, "int8": 0.25}
 _KEPT_VALUES = 4096
 
 type Run = Callable[[Arrays], Sequence[np.ndarray]]
@@ -28,11 +28,11 @@ def make_witness(run: Run, manifest: Manifest, sizes: Mapping[str, int]) -> byte
             n: a * a.dtype.type(1 + 1e-6) if a.dtype.kind == "f" else a for n, a in inputs.items()
         }
         try:
-            answer = _excerpts(run(inputs))
-            again = _excerpts(run(nudged))
+            answer = excerpts(run(inputs))
+            again = excerpts(run(nudged))
         except DropserveError:
             continue
-        if _difference(again, answer) <= _TOLERANCE[manifest.precision] / 4:
+        if difference(again, answer) <= TOLERANCE[manifest.precision] / 4:
             arrays = {f"input{index}": array for index, array in enumerate(inputs.values())}
             arrays |= {f"output{index}": array for index, array in enumerate(answer)}
             np.savez(file := BytesIO(), **arrays)  # type: ignore[arg-type]
@@ -47,13 +47,17 @@ def read_witness(content: bytes, manifest: Manifest) -> tuple[Arrays, list[np.nd
 
 
 def require_same_answer(
-    actual: Sequence[np.ndarray], expected: list[np.ndarray], manifest: Manifest, device: object
+    actual: Sequence[np.ndarray],
+    expected: list[np.ndarray],
+    manifest: Manifest,
+    device: object,
+    graph: str = "network",
 ) -> None:
-    difference = _difference(_excerpts(actual), expected)
-    if not difference <= _TOLERANCE[manifest.precision]:
+    gap = difference(excerpts(actual), expected)
+    if not gap <= TOLERANCE[manifest.precision]:
         raise DeviceError(
-            f"The device {device} does not compute the exported network: its answer to the "
-            f"bundle's test input is off by {difference:.0%}. Use another device, or other "
+            f"The device {device} does not compute the exported {graph}: its answer to the "
+            f"bundle's test input is off by {gap:.0%}. Use another device, or other "
             "versions of ONNX Runtime and the driver."
         )
 
@@ -75,13 +79,13 @@ def _made_up(
     return np.full(shape, low < high, spec.dtype)
 
 
-def _excerpts(outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+def excerpts(outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     """Evenly spaced values of each floating-point output. An index can flip on a near tie."""
     floats = [output.reshape(-1) for output in outputs if output.dtype.kind == "f"]
     return [values[:: len(values) // _KEPT_VALUES + 1] for values in floats]
 
 
-def _difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
+def difference(actual: list[np.ndarray], expected: list[np.ndarray]) -> float:
     """The largest, as a share of the output's size. It is NaN if either holds a NaN."""
     shares = [0.0]
     for found, wanted in zip(actual, expected, strict=True):

@@ -21,6 +21,7 @@ from starlette.middleware import Middleware
 from starlette.types import Message
 
 from ..runtime.bundle import copy_bundle, read_bundle
+from ..runtime.device import DeviceChoice
 from . import native
 from .access import Access
 from .bodies import parse_object, to_json
@@ -45,6 +46,8 @@ def create_service(
     *bundles: Source | Mapping[str, Source],
     name: str = "dropserve",
     device: str = "auto",
+    gpu_memory: float | None = None,
+    capture_graphs: bool = False,
     threads: int | None = None,
     uncertainty: bool = True,
     limits: Limits | None = None,
@@ -63,7 +66,8 @@ def create_service(
         for model, source in by_name(named).items()
     }
     key = api_key_from_environment() if api_key is None else api_key
-    settings = Settings(device, threads, uncertainty, limits or Limits(), key)
+    choice = DeviceChoice(device, gpu_memory, capture_graphs)
+    settings = Settings(choice, threads, uncertainty, limits or Limits(), key)
     return build_service(sources, settings, Access(key, allow_unauthenticated), name=name, **config)
 
 

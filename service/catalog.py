@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..errors import BundleError, DeviceLostError, DropserveError, InputError
-from ..runtime.bundle import copy_bundle, read_manifest, staged, version_of
-from ..runtime.model import load
+from ..runtime.bundle import copy_bundle, read_bundle, read_manifest, staged, version_of
+from ..runtime.model import open_bundle
 from . import metrics
 from .errors import Refusal
 from .served import Served
@@ -92,7 +92,7 @@ class Catalog:
 
     def _load(self, name: str, folder: Path) -> Served:
         settings = self._settings
-        model = load(folder, settings.device, settings.threads)
+        model = open_bundle(read_bundle(folder), settings.device, settings.threads, folder)
         served = Served(name, model, settings, self.notice)
         if not served.trial.outputs:
             logger.warning("%s is not warmed: it ran on none of the made-up inputs.", name)

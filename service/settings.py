@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DropserveError
+from ..runtime.device import DeviceChoice
 
 API_KEY_VARIABLE = "DROPSERVE_API_KEY"
 MIB = 1 << 20
@@ -42,7 +43,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Settings:
-    device: str = "auto"
+    device: DeviceChoice = field(default_factory=DeviceChoice)
     threads: int | None = None
     uncertainty: bool = True
     limits: Limits = field(default_factory=Limits)

@@ -5,18 +5,21 @@ import os
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BundleError
+from ..runtime.backends import choose_device
+from ..runtime.backends.cuda import gpu_count
 from ..runtime.bundle import read_manifest
 from ..runtime.check import check
-from ..runtime.device import choose_device, gpu_count
+from ..runtime.device import DeviceChoice
 from .settings import API_KEY_VARIABLE, StartError
 
 BACKLOG = 2048
 
 
-def require_servable(folders: Iterable[Path], device: str) -> None:
+def require_servable(folders: Iterable[Path], device: DeviceChoice) -> None:
     choose_device(device)
     for folder in folders:
         read_manifest(folder)
@@ -54,16 +57,16 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-def _shares_gpus(device: str) -> bool:
-    return device in ("auto", "cuda") and gpu_count() > 1
+def _shares_gpus(device: DeviceChoice) -> bool:
+    return device.name in ("auto", "cuda") and gpu_count() > 1
 
 
-def default_workers(device: str) -> int:
+def default_workers(device: DeviceChoice) -> int:
     return gpu_count() if _shares_gpus(device) else 1
 
 
-def worker_device(device: str, index: int) -> str:
-    return f"cuda:{index % gpu_count()}" if _shares_gpus(device) else device
+def worker_device(device: DeviceChoice, index: int) -> DeviceChoice:
+    return replace(device, name=f"cuda:{index % gpu_count()}") if _shares_gpus(device) else device
 
 
 def default_threads(workers: int) -> int | None:

@@ -30,6 +30,8 @@ REQUIREMENTS = {
     ],
     "pytriton": ["nvidia-pytriton==0.7.0"],
 }
+# The latest Python on which a peer installs, where that is not ours.
+PYTHONS = {"mlserver": "3.12", "pytriton": "3.12"}
 
 
 def install(peer):
@@ -39,7 +41,20 @@ def install(peer):
     folder = BUILD / "peers" / peer
     if not (folder / "installed").exists():
         packages = [*REQUIREMENTS[peer], f"onnxruntime=={onnxruntime.__version__}"]
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        python = PYTHONS.get(peer, sys.executable)
+        make = [
+            sys.executable,
+            "-m",
+            "uv",
+            "venv",
+            "--quiet",
+            "--clear",
+            "--seed",
+            "--python",
+            python,
+        ]
+        # pyenv's shims answer only for the version that it is told of.
+        subprocess.run([*make, folder], check=True, env=os.environ | {"PYENV_VERSION": python})
         subprocess.run([folder / "bin" / "pip", "install", "--quiet", *packages], check=True)
         (folder / "installed").touch()
     return folder / "bin"

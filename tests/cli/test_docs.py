@@ -17,8 +17,8 @@ from scoring import pictures, variant, words
 from sklearn.datasets import load_sample_images
 from sourcing import picture
 
-# The quick tests download nothing, and tests/offline/test_cluster.py has the cluster.
-HUBS, RAY = r" (timm|hf):", r" --ray "
+# The quick tests download nothing. The cluster and the GPUs have tests of their own.
+HUBS, RAY, GPUS = r" (timm|hf):", r" --ray ", r" --device (cuda|webgpu)"
 THEIR_GRAPH = """<ir_version: 10, opset_import: ["": 20]>
 theirs (float[4] x, bool c) => (float[4] y) {
     [choose] a = If (c) <
@@ -83,7 +83,7 @@ def test_the_walkthrough_ends_in_a_good_model(prepared):
 
 @pytest.mark.parametrize("name", [name for name in PAGES if name not in ("walkthrough", "export")])
 def test_a_page_can_be_followed(name, at_hand):
-    with Reader(only_parse=f"{HUBS}|{RAY}") as reader:
+    with Reader(only_parse=f"{HUBS}|{RAY}|{GPUS}") as reader:
         reader.follow(name)
     assert bool(reader.ran) == has_examples(name)
     assert all(json.loads(reply)["outputs"] for reply in reader.replies)

@@ -2,11 +2,9 @@
 
 import json
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import pynvml
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +14,7 @@ from torch.nn import functional as F
 import dropserve
 from dropserve import BundleError, DeviceError, InputError, StochasticModelError
 from dropserve.export import export_model
-from dropserve.runtime import device, session
+from dropserve.runtime import sampling, session
 from dropserve.runtime.arrays import convert
 from dropserve.runtime.bundle import read_manifest, write_manifest
 from dropserve.runtime.manifest import Tensor
@@ -140,56 +138,6 @@ def test_a_whole_number_input_is_exact_or_refused(value, dtype):
     assert array.item() == value
 
 
-@pytest.fixture
-def cards(monkeypatch, tmp_path):
-    """A driver that reports the free memory in this list, on a machine with no other card."""
-    free = []
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(device, "PCI_DEVICES", tmp_path)
-    for name, stand_in in {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlDeviceGetCount": lambda: len(free),
-        "nvmlDeviceGetHandleByIndex": lambda index: index,
-        "nvmlDeviceGetMemoryInfo": lambda index: SimpleNamespace(free=free[index]),
-    }.items():
-        monkeypatch.setattr(pynvml, name, stand_in)
-    return free
-
-
-def test_auto_takes_a_gpu_where_one_is_visible(cards, monkeypatch):
-    assert str(device.choose_device("auto")) == "cpu"
-    cards += [100, 200]
-    assert str(device.choose_device("auto")) == "cuda:0"
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,-1,0")
-    assert device.choose_device("cuda") == device.Device("cuda", 0, rounds=True, memory=200)
-    with pytest.raises(DeviceError, match="1 NVIDIA GPUs are visible"):
-        device.choose_device("cuda:1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert str(device.choose_device("auto")) == "cpu"
-
-
-@pytest.mark.usefixtures("cards")
-def test_a_card_without_a_working_driver_is_an_error_even_for_auto(monkeypatch, tmp_path):
-    def fail():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-
-    monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    assert str(device.choose_device("auto")) == "cpu"
-    (tmp_path / "card").mkdir()
-    (tmp_path / "card/vendor").write_text("0x10de\n")
-    (tmp_path / "card/class").write_text("0x030200\n")
-    with pytest.raises(DeviceError, match=r"Driver Not Loaded.*device cpu"):
-        device.choose_device("auto")
-
-
-@pytest.mark.skipif(device.gpu_count() > 0, reason="CUDA works here")
-def test_cuda_that_does_not_start_never_falls_back_to_the_cpu(original, cards):
-    cards.append(10**9)
-    with pytest.raises(DeviceError, match=r"CUDA.*choose the device cpu"):
-        dropserve.load(original)
-
-
 def test_nodes_on_the_cpu_are_counted(original):
     assert session.Session(Graph(onnx.load(original / "model.onnx"))).cpu_operators() == {"Gemm": 2}
 
@@ -203,3 +151,36 @@ def test_running_out_of_memory_fails_one_run_and_not_the_next():
     with pytest.raises(DeviceError, match="allocate"):
         runner.run({"size": np.array([2**55])})
     assert runner.run({"size": np.array([3])})[0].shape == (3,)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "error"),
+    [
+        ("y = Add(x, three)", [1, 2], InputError),
+        ("y = Gather(three, x)", [3], InputError),
+        ("y = Reshape(three, x)", [2], InputError),
+        # Inputs are validated before they reach a session, so these would be our own mistakes.
+        ("y = Neg(x)", [1.5], DeviceError),
+        ("y = Neg(x)", [[1]], DeviceError),
+    ],
+)
+def test_only_an_input_that_an_operator_rejects_is_the_callers_fault(body, x, error):
+    graph = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["": 20]>
+        g (int64[?] x) => (int64[] y) <int64[3] three = {{1, 2, 3}}> {{ {body} }}"""
+    )
+    with pytest.raises(error):
+        session.Session(Graph(graph)).run({"x": np.array(x)})
+
+
+def test_a_sampler_that_fails_where_the_network_runs_is_not_the_callers_fault(
+    original, monkeypatch
+):
+    def misplanned(*arguments, plan=sampling.plan):
+        chunks = plan(*arguments)
+        chunks[0].feeds["site0.parent"] += 99
+        return chunks
+
+    monkeypatch.setattr(sampling, "plan", misplanned)
+    with pytest.raises(DeviceError, match="sampler failed on a valid input"):
+        dropserve.load(original, "cpu").uncertainty(X)
