@@ -29,6 +29,7 @@ _CLOCKS = {
     *("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns"),
     *("process_time", "process_time_ns", "thread_time", "thread_time_ns"),
     *("clock_gettime", "clock_gettime_ns", "now", "utcnow", "today"),
+    *("localtime", "gmtime", "strftime", "ctime"),
 }
 _ENTROPY = os.urandom, getattr(os, "getrandom", os.urandom)
 NUMPY_GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator

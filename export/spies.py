@@ -10,6 +10,7 @@ import random
 from collections.abc import Callable, Iterator
 from datetime import date, timedelta
 from functools import partial
+from time import struct_time
 from typing import Any, Protocol
 from uuid import UUID
 
@@ -21,7 +22,7 @@ from .python_draws import NUMPY_GENERATORS
 
 _IMMUTABLE = (int, float, complex, str, bytes, np.generic, date, timedelta, UUID, np.dtype)
 # Values whose methods act on nothing but the value itself, unlike a layer that was picked.
-_DATA = (*_IMMUTABLE, np.ndarray, torch.Tensor, random.Random, *NUMPY_GENERATORS)
+_DATA = (*_IMMUTABLE, struct_time, np.ndarray, torch.Tensor, random.Random, *NUMPY_GENERATORS)
 _ORDERINGS = ("lt", "le", "gt", "ge")
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 

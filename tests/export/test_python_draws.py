@@ -53,6 +53,7 @@ DRAWS = {
     "urandom": lambda self: os.urandom(1)[0] / 512 + 0.25,
     "uuid": lambda self: uuid.uuid4().int / 2**128,
     "the clock": lambda self: time.time() % 1,
+    "the hour": lambda self: time.localtime().tm_hour / 24,
     "the date": lambda self: datetime.datetime.now().timestamp() % 1,
     "torch's item": lambda self: torch.rand(()).item(),
     "torch's float": lambda self: float(torch.rand(())),
