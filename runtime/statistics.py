@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ FIELDS = (*MOMENTS, *ENTROPIES, "predictive_variance")
 # A row with more values, as a large map has, is reduced in pieces of about this many.
 PIECE_VALUES = 1 << 19
 
-type Piece = tuple[slice, ...]
+type Piece = tuple[Any, ...]
 
 
 @dataclass(frozen=True)

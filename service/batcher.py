@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import perf_counter
+from typing import Any
 
 from ..runtime.options import Options
 from ..runtime.rows import Arrays
@@ -96,7 +97,8 @@ async def _entered(job: Job) -> bool:
     """Wait for its memory. False if it was abandoned meanwhile."""
     assert job.room is not None
     taking = asyncio.create_task(job.room.take(job.memory))
-    await asyncio.wait([taking, job.answer], return_when=asyncio.FIRST_COMPLETED)
+    either: list[asyncio.Future[Any]] = [taking, job.answer]
+    await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     if not job.answer.done():
         return True
     if not taking.cancel():

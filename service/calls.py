@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..errors import InputError
 from ..runtime.finite import require_finite
+from ..runtime.foresight import foresee
 from ..runtime.labels import require_classes, top_labels
 from ..runtime.options import Options, options_for
 from ..runtime.preprocessing import is_raw
@@ -42,9 +43,23 @@ class Call:
     def raw(self) -> bool:
         return self.served.model.preprocessor is not None and is_raw(self.inputs)
 
-    def prepare(self, limits: Limits, abandoned: Callable[[], bool]) -> Arrays:
+    def admit_items(self, limits: Limits) -> int:
+        """Refuse images or texts undecoded, or give the bytes that preparing them will take."""
+        items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+        if len(items) > limits.items:
+            raise too_large(f"The request has {len(items):,} items", limits.items, "items")
+        record, admit = self.served.manifest.preprocessing, self.served.admit
+        assert record is not None
+        self.inputs = list(map(_image if record.kind == "image" else _text, items))
+        foreseen = foresee(record, self.inputs)
+        if foreseen.arrays:
+            admit(foreseen.arrays, self.options, self.top)
+        admit.require(foreseen.memory, "Preparing the images or texts")
+        return foreseen.memory
+
+    def prepare(self, abandoned: Callable[[], bool]) -> Arrays:
         """Validated arrays. The parsed JSON, many times their size, is let go."""
-        inputs = self._items(limits, abandoned) if self.raw else self.inputs
+        inputs = _Interruptible(self.inputs, abandoned) if self.raw else self.inputs
         self.inputs = None
         return self.served.model.prepare(inputs, truncate=self.truncate)
 
@@ -59,14 +74,6 @@ class Call:
 
     def ensemble(self) -> dict[str, int]:
         return self.options.ensemble if self.options else {}
-
-    def _items(self, limits: Limits, abandoned: Callable[[], bool]) -> list[Any]:
-        items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
-        if len(items) > limits.items:
-            raise too_large(f"The request has {len(items):,} items", limits.items, "items")
-        preprocessor = self.served.model.preprocessor
-        read = _image if preprocessor and preprocessor.kind == "image" else _text
-        return _Interruptible([read(item) for item in items], abandoned)
 
 
 def make_call(

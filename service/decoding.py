@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from ..runtime.foresight import foresee
 from ..runtime.rows import Arrays
 from .bodies import decompress
 from .calls import Call
 from .exchange import Exchange
 from .room import FREE_BYTES, Room
-from .settings import MIB, Limits
+from .settings import MIB
 
 type Decode = Callable[[Exchange, bytes], Call]
 
@@ -20,18 +19,6 @@ INLINE_BODY_BYTES = 2 * MIB
 CODEC_THREADS = 2
 # The most that a byte of JSON becomes while it is parsed, and a byte of any other body.
 JSON_GROWTH, BINARY_GROWTH = 20, 4
-
-
-def _admit_items(call: Call, limits: Limits) -> int:
-    """Refuse images or texts by their headers. Otherwise, give the bytes that preparing takes."""
-    served = call.served
-    assert served.manifest.preprocessing is not None
-    call.inputs = list(call._items(limits, bool))
-    foreseen = foresee(served.manifest.preprocessing, call.inputs)
-    if foreseen.arrays:
-        served.admit(foreseen.arrays, call.options, call.top)
-    served.admit.require(foreseen.memory, "Preparing the images or texts")
-    return foreseen.memory
 
 
 class Decoder:
@@ -50,11 +37,11 @@ class Decoder:
         def begin(call: Call | None) -> tuple[Call, Arrays | int]:
             """The arrays; or, where making them needs room, how much."""
             call = call or decode(exchange, body)
-            need = _admit_items(call, limits) if call.raw else 0
+            need = call.admit_items(limits) if call.raw else 0
             return call, need if need > FREE_BYTES else prepare(call)
 
         def prepare(call: Call) -> Arrays:
-            return call.prepare(limits, lambda: exchange.closed)
+            return call.prepare(lambda: exchange.closed)
 
         text = exchange.json_length(body)
         if len(body) > INLINE_BODY_BYTES or text > INLINE_JSON_BYTES:

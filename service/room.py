@@ -73,6 +73,8 @@ class Room:
 
 
 def trim_heap() -> None:
-    """glibc keeps the free pages that lie between blocks in use, until it is asked for them."""
+    """Pillow keeps freed blocks, and glibc the free pages between those in use, until asked."""
+    if pillow := sys.modules.get("PIL.Image"):
+        pillow.core.clear_cache()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

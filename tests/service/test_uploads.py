@@ -16,7 +16,6 @@ from serving import assert_close, run_examples, serving
 from sourcing import encoded, letter_tokenizer, picture
 from tritonclient.http import InferenceServerClient, InferInput
 
-from dropserve.service import Limits
 from dropserve.service.calls import make_call
 from dropserve.service.served import Served
 from dropserve.service.settings import Settings
@@ -119,7 +118,7 @@ def test_decoding_stops_once_the_caller_has_gone(model):
     served = Served("image", model("image"), Settings())
     call = make_call(served, [FILES["jpeg"], b"never read"], {}, None, sampled=False)
     with pytest.raises(TimeoutError):
-        call.prepare(Limits(), iter([False, True]).__next__)
+        call.prepare(iter([False, True]).__next__)
 
 
 def test_text_matches_its_tokenizer_in_every_form(server, model):
