@@ -81,7 +81,7 @@ class Model:
             device = replace(device, coarse=True)
         self.manifest = bundle.manifest
         self.version = bundle.version
-        self.device = str(device)
+        self.device, self.device_memory = str(device), device.memory
         self.preprocessor = preprocessor(bundle.manifest, bundle.files)
         self._threads = threads
         self._names = [output.name for output in bundle.manifest.outputs]
@@ -184,6 +184,9 @@ class Model:
             parts: list[Arrays] = []
             for start in range(0, rows, step):
                 if parts:
+                    if large and self.device == "cpu":
+                        # A shape's second run takes one block for everything, beside the first's.
+                        self._plain.release()
                     yield
                 cut = slice(start, start + step) if self.manifest.batchable else slice(None)
                 some = take_rows(arrays, self.manifest.inputs, cut)

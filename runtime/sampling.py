@@ -243,6 +243,9 @@ class MonteCarlo:
             some = rows[start : start + step]
             if some.tobytes() not in prefixes:
                 prefixes.clear()
+                if self._stages.prefix and cost.graph.stretches[0] > self._budget.kept:
+                    # A shape's second run takes one block for everything, beside the first's.
+                    self._stages.prefix.release()
                 prefixes[some.tobytes()] = self._prefix(arrays, some, stop)
             given = prefixes[some.tobytes()]
             plans = chain([opening], (self._planned(ensemble, span, cost.widths) for span in later))

@@ -60,7 +60,8 @@ class Admission:
             found = f"The reply would hold about {shown:,} numbers"
             raise too_large(found, limits.reply_values, "reply-values")
         running = needs.memory + ANSWER_BYTES * needs.values
-        if running > self._most or encoding > self._most:
+        # What a GPU holds is not in the worker's own memory.
+        if encoding > self._most or running > max(self._most, self._model.device_memory or 0):
             self.require(max(running, encoding), self._described(arrays))
         return Ticket(
             rows, needs.work, needs.step, running, 4 * needs.values, encoding + JSON_BYTES * shown

@@ -96,7 +96,7 @@ model, process = dropserve.load(sys.argv[1], "cpu", 1), psutil.Process()
 options = Options(2) if sys.argv[2] == "sampled" else None
 run = lambda arrays: model.sample(arrays, options) if options else model.run(arrays)
 run({"src": numpy.ones((1, 5, 8), "float32")})
-idle, arrays = process.memory_info().rss, {"src": numpy.ones((1, 2800, 8), "float32")}
+idle, arrays = process.memory_info().rss, {"src": numpy.ones((2, 2800, 8), "float32")}
 run(arrays)
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
 print(model.needs(arrays, options).memory, peak - idle, process.memory_info().rss - idle)
