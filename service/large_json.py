@@ -11,6 +11,8 @@ from simdjson import Array, Object, Parser
 # A longer list of objects is a table's records, and holds no tensor.
 _MAX_ENTRIES = 16
 _MAX_AXES = 32
+# simdjson finds a key by walking its object, so reading every key takes quadratic time.
+_MAX_KEYS = 256
 
 
 def read_with_arrays(text: bytes) -> dict[str, Any] | None:
@@ -22,16 +24,21 @@ def read_with_arrays(text: bytes) -> dict[str, Any] | None:
     try:
         request = _read(Parser().parse(text), (), arrays)
         rest = orjson.dumps(request, default=lambda array: None)
-    except ValueError, TypeError, RuntimeError:
+    except ValueError, TypeError, KeyError, RuntimeError:
         return None
     # simdjson would flatten a list that stands among a row's numbers, so every list is counted.
     lists = rest.count(b"[") + sum(sum(accumulate((1, *a.shape[:-1]), mul)) for a in arrays)
+    # A bracket that a string spells as an escape would be counted on one side alone.
+    if b"\\" in text and (b"\\u005b" in text or b"\\u005B" in text):
+        return None
     return request if isinstance(request, dict) and arrays and lists == text.count(b"[") else None
 
 
 def _read(value: Any, path: tuple[str, ...], arrays: list[np.ndarray]) -> Any:
     """The value at `path` of the request. Its tensors are added to `arrays`."""
     if isinstance(value, Object) and len(path) < 2:
+        if len(value) > _MAX_KEYS:
+            raise ValueError("It has too many keys.")
         fields = {key: _read(value[key], (*path, key), arrays) for key in value}
         if len(fields) < len(value):
             raise ValueError("A key is repeated.")

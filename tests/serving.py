@@ -33,6 +33,20 @@ def assert_close(found, expected):
     np.testing.assert_allclose(np.asarray(found, float), expected, rtol=1e-4, atol=1e-5)
 
 
+def same(found, expected):
+    """Whether parsed JSON, with arrays for its tensors, holds exactly what was sent."""
+    if isinstance(found, np.ndarray):
+        leaves = np.array(expected, object).ravel()
+        return found.tolist() == expected and not any(type(leaf) is bool for leaf in leaves)
+    if isinstance(found, dict):
+        return list(found) == list(expected) and all(
+            map(same, found.values(), expected.values(), strict=True)
+        )
+    if isinstance(found, list):
+        return len(found) == len(expected) and all(map(same, found, expected, strict=True))
+    return type(found) is type(expected) and found == expected
+
+
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from serving import same
 
 from dropserve.service.large_json import read_with_arrays
 
@@ -18,19 +19,6 @@ NESTS = st.recursive(NUMBERS | NUMBERS | ODD, lambda inner: st.lists(inner, max_
 VALUES = NESTS | TENSORS.map(np.ndarray.tolist)
 ENTRIES = st.fixed_dictionaries({"name": st.text(max_size=2), "shape": VALUES, "data": VALUES})
 INPUTS = VALUES | st.dictionaries(st.text(max_size=2), VALUES) | st.lists(ENTRIES, max_size=2)
-
-
-def same(found, expected):
-    if isinstance(found, np.ndarray):
-        leaves = np.array(expected, object).ravel()
-        return found.tolist() == expected and not any(type(leaf) is bool for leaf in leaves)
-    if isinstance(found, dict):
-        return list(found) == list(expected) and all(
-            map(same, found.values(), expected.values(), strict=True)
-        )
-    if isinstance(found, list):
-        return len(found) == len(expected) and all(map(same, found, expected, strict=True))
-    return type(found) is type(expected) and found == expected
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=600)
@@ -72,6 +60,8 @@ def test_a_tensor_is_freed_with_its_request():
         "[1, true]",
         "[9007199254740993]",
         '[1], "inputs": 2',
+        r'[[1, 2], [3, [4]]], "model": "\u005b"',
+        json.dumps({str(key): [1] for key in range(1000)}),
         "[" * 2000 + "1" + "]" * 2000,
     ],
     ids=lambda text: text[:30],

@@ -1,6 +1,7 @@
 """A row's answer is its own and is finite: in Python, over HTTP and in the file jobs."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -234,3 +235,11 @@ def test_the_file_jobs_name_the_row_that_overflows(bundle, tmp_path, capsys):
     for job in ("evaluate", "calibrate"):
         assert run(job, tmp_path / job) == 1
         assert "row 2: The network's answer holds NaN" in capsys.readouterr().err
+
+
+def test_of_merged_requests_only_the_one_that_overflows_fails(server):
+    def status(row):
+        return server.post("/uncertainty", model="rules", inputs=[row], samples=2048).status_code
+
+    with ThreadPoolExecutor(12) as pool:
+        assert list(pool.map(status, ROWS.tolist() * 12)) == [200, 400, 200] * 12
