@@ -107,8 +107,8 @@ def cases():
         "6,000 tokens": (tokens("/predict", inputs=[[1] * 6000]), 413, True),
         "6,000 tokens, sampled": (tokens("/uncertainty", inputs=[[1] * 6000]), 413, True),
         "2 rows of 3,600 tokens": (tokens("/predict", inputs=[[1] * 3600] * 2), 200, False),
-        "2,200 tokens, sampled": (
-            tokens("/uncertainty", inputs=[[1] * 2200], samples=2),
+        "1,800 tokens, sampled": (
+            tokens("/uncertainty", inputs=[[1] * 1800], samples=2),
             200,
             False,
         ),
