@@ -39,7 +39,9 @@ def measure_ranges(model: ir.Model, feeds: Iterable[Arrays]) -> dict[str, Range]
             node.outputs[0].name = f"range.{index}.{op_type}"
             graph.outputs.append(node.outputs[0])
     session = open_session(twin, optimize=False)
-    runs = np.array([[array.item() for array in session.run(feed)] for feed in feeds])
+    # A plan offers each site its table, and the graph takes a shared one once.
+    taken = ({str(value.name): feed[str(value.name)] for value in graph.inputs} for feed in feeds)
+    runs = np.array([[array.item() for array in session.run(feed)] for feed in taken])
     low, high, total, count = runs.reshape(len(runs), len(values), len(_REDUCTIONS)).T
     measured = zip(low.min(1), high.max(1), total.sum(1) / count.sum(1).clip(1), strict=True)
     ranges = {str(value.name): Range(*one) for value, one in zip(values, measured, strict=True)}
