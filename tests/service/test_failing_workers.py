@@ -22,7 +22,7 @@ import os
 from dropserve.errors import DeviceError, DeviceLostError
 from dropserve.runtime.model import Model
 
-run, init, lost = Model.run, Model.__init__, []
+run, init, lost = Model._run, Model.__init__, []
 
 def failing_run(self, arrays, *more, **options):
     if lost or len(arrays["x"]) == 13:
@@ -35,7 +35,7 @@ def failing_init(self, *more, **options):
         raise DeviceError("The card is gone.")
     init(self, *more, **options)
 
-Model.run, Model.__init__ = failing_run, failing_init
+Model._run, Model.__init__ = failing_run, failing_init
 """
 
 
@@ -58,7 +58,7 @@ def test_a_lost_device_fails_the_probes_and_every_request(bundle, monkeypatch):
         held = [pool.submit(http.post, "/uncertainty", json=ENDLESS | {"seed": s}) for s in (0, 1)]
         eventually(lambda: len(service.pipeline._load.exchanges) == 2 or held[1].done())
         with monkeypatch.context() as patch:
-            patch.setattr(Model, "run", lose)
+            patch.setattr(Model, "_run", lose)
             replies = [http.post("/predict", json=GOOD), *(one.result() for one in held)]
         replies.append(http.post("/predict", json=GOOD))
         assert [(r.status_code, r.headers["retry-after"]) for r in replies] == [(503, "1")] * 4

@@ -34,5 +34,5 @@ def test_every_example_runs(server):
 def test_swagger_loads_from_this_server_alone(server):
     page = server.http.get("/").text
     assert "://" not in page
-    links = re.findall(r'"\./([^"]+)"', page)
+    links = set(re.findall(r'"\./([^"]+)"', page))
     assert [server.http.get(link).status_code for link in links] == [200] * 3
