@@ -25,7 +25,7 @@ class Padded(dict[str, np.ndarray]):
         """The indices and the bare inputs of each set of rows that are of one size."""
         for size in np.unique(self.sizes, axis=0):
             rows = np.flatnonzero((self.sizes == size).all(axis=1))
-            real = (..., *(real_part(length, left=self.left) for length in size))
+            real: Any = (..., *(real_part(length, left=self.left) for length in size))
             yield rows, take_rows({n: a[real] for n, a in self.items()}, manifest.inputs, rows)
 
     def steps(
