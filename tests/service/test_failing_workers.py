@@ -69,7 +69,7 @@ def test_a_device_that_is_lost_in_a_reload_ends_the_serving(bundle, monkeypatch,
     copy = shutil.copytree(bundle("mlp"), tmp_path / "mlp")
     with TestClient(create_service(copy).to_asgi()) as http:
         assert http.post("/predict", json=GOOD).status_code == 200
-        monkeypatch.setattr(catalog, "load", lose)
+        monkeypatch.setattr(catalog, "open_bundle", lose)
         (copy / "manifest.json").touch()
         eventually(lambda: http.get("/livez").status_code == 503)
         assert "lost its device" in http.post("/predict", json=GOOD).json()["error"]
