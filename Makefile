@@ -2,7 +2,7 @@ VERSION := $(shell cat .python-version)
 SUITS := -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] != "$(VERSION)")' 2>/dev/null
 BIN := .venv/bin
 LAYERS := cli export models offline runtime service
-SOURCES := $(sort $(wildcard *.py $(foreach depth,* */* */*/*,$(addsuffix /$(depth).*,$(LAYERS)))))
+SOURCES := $(sort $(wildcard *.py $(foreach depth,* */* */*/* */*/*/*,$(addsuffix /$(depth).*,$(LAYERS)))))
 # A strict editable install links file by file, so it is repeated when the list of files changes.
 LINKED := .venv/linked-$(firstword $(shell echo $(filter-out %.pyc,$(SOURCES)) | cksum))
 

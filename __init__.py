@@ -15,12 +15,12 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
-    from .runtime.check import check
+    from .runtime.answers.estimate import Estimate
+    from .runtime.check.graph_check import check
     from .runtime.model import Model, load
-    from .runtime.statistics import Estimate
 
 # Imported on first use, so that `dropserve --help` does not wait for ONNX Runtime.
-_HOMES = {"check": "check", "load": "model", "Model": "model", "Estimate": "statistics"}
+_HOMES = {"check": "check", "load": "model", "Model": "model", "Estimate": "answers.estimate"}
 
 __all__ = [
     "BundleError",

@@ -19,11 +19,11 @@ from sklearn.datasets import load_sample_images
 from torch import nn
 
 import dropserve
+from dropserve.cli.local_server import COMMAND, local_server
 from dropserve.export import export_model
 from dropserve.offline.calibrate import calibrate
 from dropserve.offline.evaluate import evaluate
 from dropserve.offline.score import score
-from dropserve.service.local import COMMAND, local_server
 
 RANDOM = np.random.default_rng(0)
 SOURCES = {

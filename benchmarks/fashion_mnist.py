@@ -19,9 +19,9 @@ from sklearn.datasets import load_digits
 from dropserve.export import export_model
 from dropserve.models import ResNet, train
 from dropserve.offline.calibrate import calibrate
-from dropserve.offline.charts import risk_coverage, svg
 from dropserve.offline.evaluate import evaluate
-from dropserve.runtime.bundle import read_manifest
+from dropserve.offline.report.charts import risk_coverage, svg
+from dropserve.runtime.bundle.folder import read_manifest
 
 SURVIVAL = {"constant": 1.0, "stochastic": 0.5}
 CLASSES = "T-shirt,Trouser,Pullover,Dress,Coat,Sandal,Shirt,Sneaker,Bag,Ankle boot"

@@ -20,7 +20,7 @@ import pyarrow.parquet
 from PIL import Image
 
 import dropserve
-from dropserve.service.local import COMMAND
+from dropserve.cli.local_server import COMMAND
 
 BATCH_SIZES = (1, 6, 32)
 

@@ -12,8 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..offline.calibrate import calibrate
-    from ..offline.data import shown
-    from ..runtime.calibration import LEVELS
+    from ..offline.read.data import shown
+    from ..runtime.uncertainty.calibration import LEVELS
 
     fitted = calibrate(args.bundle, args.data, args.output, **job_options(args, *LABEL_OPTIONS))
     warn(fitted.notes)

@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..runtime.check import check
+    from ..runtime.check.graph_check import check
 
     try:
         report = check(args.path, args.allow)

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..runtime.device import DEVICE_NAMES
+from ..runtime.engine.device import DEVICE_NAMES
 from ..service.settings import API_KEY_VARIABLE
 
 if TYPE_CHECKING:
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
 
     from ..export import export_model
     from ..models import train_digits
-    from ..runtime.backends import choose_device
-    from ..service.local import local_server
+    from ..runtime.engine.backends import choose_device
+    from .local_server import local_server
 
     device = choose_device(args.device)
     # Layers this small gain nothing from threads, and on a busy machine lose tenfold.

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..runtime.device import DEVICE_NAMES, DeviceChoice
+from ..runtime.engine.device import DEVICE_NAMES, DeviceChoice
 
 
 def configure_device(parser: argparse.ArgumentParser) -> None:

@@ -23,9 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..offline.data import shown
     from ..offline.evaluate import evaluate
-    from ..offline.page import number
+    from ..offline.read.data import shown
+    from ..offline.report.page import number
 
     options = job_options(args, "unfamiliar", *LABEL_OPTIONS)
     report = evaluate(args.bundle, args.data, args.output, **options)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..errors import ExportError
-from ..runtime.manifest import Precision, Task
+from ..runtime.bundle.manifest import Precision, Task
 from .jobs import names
 
 
@@ -117,7 +117,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..export import export_model
-    from ..export.precision import MAX_CHANGE, NEEDS_EXAMPLES
+    from ..export.precision.lowering import MAX_CHANGE, NEEDS_EXAMPLES
     from ..export.sources import Request, load_source, parse_arguments, parse_limits
 
     # Without --example, a source makes one up.

@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..offline.data import shown
+    from ..offline.read.data import shown
     from ..offline.score import score
 
     options = job_options(args, "fields", "coverage", "keep_going", "ray")

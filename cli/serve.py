@@ -55,7 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..service.supervisor import serve
+    from ..service.launcher.supervisor import serve
 
     settings = Settings(
         device=device_choice(args),

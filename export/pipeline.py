@@ -13,31 +13,39 @@ from typing import Any
 from torch import nn
 
 from ..errors import ExportError, UncertaintyUnavailableError
-from ..runtime.bundle import PLAIN, SAMPLER, staged, write_manifest
-from ..runtime.manifest import Check, Manifest, Precision, Preprocessing, Sampler, Task, Tensor
+from ..runtime.bundle.folder import PLAIN, SAMPLER, staged, write_manifest
+from ..runtime.bundle.manifest import (
+    Check,
+    Manifest,
+    Precision,
+    Preprocessing,
+    Sampler,
+    Task,
+    Tensor,
+)
+from ..runtime.engine.self_test import WITNESS, make_witness
+from ..runtime.engine.session import Session
 from ..runtime.rows import row_size
-from ..runtime.session import Session
-from ..runtime.witness import WITNESS, make_witness
-from .columns import ColumnNames, name_columns
-from .foreign import OnnxOrigin
-from .graphs import serialise, tidy
-from .layout import measure
-from .network import Network
-from .origin import Origin, Plain, UnknownSiteError
-from .outputs import Labels, Meaning, describe_outputs, label_names
-from .placing import place_sites
-from .precision import MAX_CHANGE, NEEDS_EXAMPLES, Target, lower
-from .private_copy import private_copy
+from .graph.editing import serialise, tidy
+from .interface.columns import ColumnNames, name_columns
+from .interface.outputs import Labels, Meaning, describe_outputs, label_names
+from .interface.scalers import read_scaler, require_scalable
+from .interface.specs import as_specs, describe_inputs, example_for
+from .interface.transforms import Transform, read_transform, require_fit, summary
+from .onnx_file.foreign import OnnxOrigin
+from .precision.lowering import MAX_CHANGE, NEEDS_EXAMPLES, Target, lower
+from .pytorch.run.forward import plain_torch
+from .pytorch.run.network import Network
+from .pytorch.run.private_copy import private_copy
+from .pytorch.torch_origin import TorchOrigin
+from .reference.origin import Origin, Plain, UnknownSiteError
 from .report import Report
-from .running import plain_torch
-from .sampler import build_sampler
-from .scalers import read_scaler, require_scalable
-from .specs import as_specs, describe_inputs, example_for
-from .torch_origin import TorchOrigin
-from .transforms import Transform, read_transform, require_fit, summary
-from .verify_padding import with_padding_proof
-from .verify_plain import match_reference, open_plain, require_clean, rows_are_independent
-from .verify_sampler import verify_sampler
+from .sampler.builder import build_sampler
+from .sampler.layout import measure
+from .sampler.site_shapes import place_sites
+from .verify.padding import with_padding_proof
+from .verify.plain import match_reference, open_plain, require_clean, rows_are_independent
+from .verify.sampler import verify_sampler
 
 # Tracing changes process-wide state in torch.
 _ONE_AT_A_TIME = threading.Lock()

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..runtime.manifest import Check, Manifest, Output, Site
+from ..runtime.bundle.manifest import Check, Manifest, Output, Site
 
 _MOST_SITES = 24
 _SLOWER_MODES = {

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import InputError, UncertaintyUnavailableError
-from ..runtime.bundle import (
+from ..runtime.answers.estimate import Estimate, rows_first
+from ..runtime.answers.finite import require_finite, require_finite_samples
+from ..runtime.answers.options import Options
+from ..runtime.bundle.folder import (
     MANIFEST,
     PLAIN,
     Bundle,
@@ -18,15 +21,15 @@ from ..runtime.bundle import (
     staged,
     write_manifest,
 )
-from ..runtime.finite import require_finite, require_finite_samples
-from ..runtime.manifest import Calibration, Fit, Manifest, Output
+from ..runtime.bundle.manifest import Calibration, Fit, Manifest, Output
+from ..runtime.bundle.permissions import narrow
 from ..runtime.model import Model, open_bundle
-from ..runtime.options import Options
-from ..runtime.permissions import narrow
 from ..runtime.rows import Arrays
-from ..runtime.statistics import Estimate, rows_first
-from .agreement import Agreement
-from .answers import (
+from .feed.batches import Source
+from .labels.labelled import Settings, each_group, random_rows
+from .labels.targets import Target
+from .metrics.agreement import Agreement
+from .metrics.answers import (
     aligned,
     classes_last,
     conformal_scores,
@@ -34,10 +37,7 @@ from .answers import (
     plain_answer,
     sampled_answer,
 )
-from .batches import Source
-from .fitting import conformal_thresholds, fit_noise, fit_temperature
-from .labelled import Settings, each_group, random_rows
-from .truth import Target
+from .metrics.fitting import conformal_thresholds, fit_noise, fit_temperature
 
 MIN_ROWS = 30
 # The most logits, and the most scores, that are held. Beyond them, positions are sampled.

@@ -10,24 +10,24 @@ import numpy as np
 import orjson
 
 from ..errors import InputError
-from ..runtime.bundle import read_bundle
-from ..runtime.calibration import fit_of
-from ..runtime.finite import require_finite
-from ..runtime.manifest import Output
+from ..runtime.answers.finite import require_finite
+from ..runtime.answers.options import Options
+from ..runtime.bundle.folder import read_bundle
+from ..runtime.bundle.manifest import Output
 from ..runtime.model import Model, open_bundle
-from ..runtime.options import Options
 from ..runtime.rows import Arrays, take_rows
-from .agreement import Agreement
-from .answers import Answer, aligned, plain_answer, sampled_answer
-from .batches import Source
-from .convergence import add_probe, error_against_samples, rows_needed
-from .data import shown
-from .labelled import Settings, each_group, random_rows
-from .maps import Map, least_certain
-from .matching import listed
-from .measures import Reservoir, Tally, auroc
-from .page import render
-from .staging import staged_file
+from ..runtime.uncertainty.calibration import fit_of
+from .feed.batches import Source
+from .feed.matching import listed
+from .labels.labelled import Settings, each_group, random_rows
+from .metrics.agreement import Agreement
+from .metrics.answers import Answer, aligned, plain_answer, sampled_answer
+from .metrics.convergence import add_probe, error_against_samples, rows_needed
+from .metrics.measures import Reservoir, Tally, auroc
+from .read.data import shown
+from .report.maps import Map, least_certain
+from .report.page import render
+from .write.staging import staged_file
 
 type Report = dict[str, Any]
 type Answers = dict[str, Answer]

@@ -10,20 +10,20 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from ..errors import InputError
-from ..runtime.bundle import read_bundle, read_manifest
-from ..runtime.device import DeviceChoice, as_choice
-from ..runtime.manifest import Manifest
+from ..runtime.answers.options import options_for
+from ..runtime.bundle.folder import read_bundle, read_manifest
+from ..runtime.bundle.manifest import Manifest
+from ..runtime.engine.device import DeviceChoice, as_choice
 from ..runtime.model import open_bundle
-from ..runtime.options import options_for
-from .batches import Source, open_source
-from .cluster import Cluster, score_on_cluster
-from .data import PATH
-from .progress import progress_bar
-from .results import value_names
-from .running import BadRow, in_order
-from .scorer import Job, Scored, Scorer
-from .staging import staged_file
-from .writers import SUFFIXES, write
+from .feed.batches import Source, open_source
+from .feed.progress import progress_bar
+from .feed.row_errors import BadRow, in_order
+from .read.data import PATH
+from .scoring.cluster import Cluster, score_on_cluster
+from .scoring.scorer import Job, Scored, Scorer
+from .write.results import value_names
+from .write.staging import staged_file
+from .write.writers import SUFFIXES, write
 
 ERROR = "error"
 SHOWN_FAULTS = 10

@@ -12,27 +12,35 @@ from typing import Any
 import numpy as np
 
 from ..errors import BundleError, InputError, UncertaintyUnavailableError
-from .backends import choose_device
-from .bundle import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
-from .check import check_graph
-from .cost import Estimator
-from .device import Device, DeviceChoice
-from .failures import OutOfMemoryError
-from .finite import require_finite
-from .inputs import prepare
-from .labels import Top, require_classes, top_labels
-from .onnx_file import read_graph
-from .options import Options, options_for
-from .padding import Padded, padded_images
-from .preprocessing import is_raw, preprocessor
-from .proof import prove_sampler
+from .answers.estimate import Estimate
+from .answers.finite import require_finite
+from .answers.labels import Top, require_classes, top_labels
+from .answers.options import Options, options_for
+from .bundle.folder import PLAIN, SAMPLER, Bundle, graph_names, read_bundle
+from .bundle.onnx_file import read_graph
+from .check.graph_check import check_graph
+from .cost.estimator import Estimator
+from .engine.backends import choose_device
+from .engine.budgets import (
+    CAPTURED,
+    WARMED,
+    Needs,
+    budget_for,
+    padded_rows,
+    require_possible,
+    rows_within,
+)
+from .engine.device import Device, DeviceChoice
+from .engine.failures import OutOfMemoryError
+from .engine.self_test import WITNESS, read_witness, require_same_answer
+from .engine.session import Session, Stop
+from .inputs.padding import Padded, padded_images
+from .inputs.preprocessing import is_raw, preprocessor
+from .inputs.validation import prepare
 from .rows import Arrays, count_rows, finished, join_rows, take_rows
-from .sampling import MonteCarlo
-from .session import Session, Stop
-from .sizing import CAPTURED, WARMED, Needs, budget_for, padded_rows, require_possible, rows_within
-from .stages import open_stages
-from .statistics import Estimate
-from .witness import WITNESS, read_witness, require_same_answer
+from .uncertainty.device_proof import prove_sampler
+from .uncertainty.sampling import MonteCarlo
+from .uncertainty.stages import open_stages
 
 logger = logging.getLogger("dropserve")
 

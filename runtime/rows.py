@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .manifest import Manifest, Tensor
+from .bundle.manifest import Manifest, Tensor
 
 type Arrays = dict[str, np.ndarray]
 

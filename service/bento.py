@@ -20,15 +20,15 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.types import Message
 
-from ..runtime.bundle import copy_bundle, read_bundle
-from ..runtime.device import DeviceChoice
-from . import native
-from .access import Access
-from .bodies import parse_object, to_json
-from .catalog import Catalog
-from .pipeline import Pipeline
-from .retiring import retire
+from ..runtime.bundle.folder import copy_bundle, read_bundle
+from ..runtime.engine.device import DeviceChoice
+from .handler import Pipeline
+from .http.access import Access
+from .http.bodies import parse_object, to_json
+from .protocols import native
 from .routes import Routes
+from .serving.catalog import Catalog
+from .serving.retiring import retire
 from .settings import Limits, Settings, StartError, api_key_from_environment, by_name, name_of
 from .startup import require_servable, worker_device
 

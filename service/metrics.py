@@ -8,9 +8,9 @@ import numpy as np
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 
-from ..runtime.manifest import Output
-from ..runtime.ragged import is_ragged
-from ..runtime.statistics import Estimate, rows_first
+from ..runtime.answers.estimate import Estimate, rows_first
+from ..runtime.answers.ragged import is_ragged
+from ..runtime.bundle.manifest import Output
 
 FOLDER_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 # Observing a row costs more than predicting it with a small model.

@@ -8,15 +8,16 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from . import metrics, native, v2
-from .access import Access
-from .bodies import to_json
-from .calls import Reply
-from .decoding import Decode
+from . import metrics
 from .errors import Refusal
-from .exchange import PIECE_BYTES
-from .openapi import SWAGGER_PAGE, describe, describe_locked
-from .pipeline import Pipeline, error_reply
+from .handler import Pipeline, error_reply
+from .http.access import Access
+from .http.bodies import to_json
+from .http.exchange import PIECE_BYTES
+from .protocols import native, v2
+from .protocols.calls import Reply
+from .protocols.decoding import Decode
+from .protocols.openapi import SWAGGER_PAGE, describe, describe_locked
 from .settings import Settings
 
 _MODEL = re.compile(r"/v2/models/([^/]+)(?:/versions/([^/]+))?(?:/(infer|ready|config))?")

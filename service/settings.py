@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import DropserveError
-from ..runtime.device import DeviceChoice
+from ..runtime.engine.device import DeviceChoice
 
 API_KEY_VARIABLE = "DROPSERVE_API_KEY"
 MIB = 1 << 20

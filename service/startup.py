@@ -9,11 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..errors import BundleError
-from ..runtime.backends import choose_device
-from ..runtime.backends.cuda import gpu_count
-from ..runtime.bundle import read_manifest
-from ..runtime.check import check
-from ..runtime.device import DeviceChoice
+from ..runtime.bundle.folder import read_manifest
+from ..runtime.check.graph_check import check
+from ..runtime.engine.backends import choose_device
+from ..runtime.engine.backends.cuda import gpu_count
+from ..runtime.engine.device import DeviceChoice
 from .settings import API_KEY_VARIABLE, StartError
 
 BACKLOG = 2048

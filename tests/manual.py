@@ -8,8 +8,8 @@ import sys
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 
+from dropserve.cli.local_server import local_server
 from dropserve.cli.main import main, make_parser
-from dropserve.service.local import local_server
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

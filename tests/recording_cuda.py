@@ -30,7 +30,7 @@ DEFINES = """
 
 
 # No kernel computes anything, so every comparison of answers is made to pass.
-UNCHECKED = "import dropserve.runtime.witness as w; w.difference = lambda *_: 0.0"
+UNCHECKED = "import dropserve.runtime.engine.self_test as t; t.difference = lambda *_: 0.0"
 CALL = """
 import pickle, runpy, sys
 runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__(**pickle.load(sys.stdin.buffer))

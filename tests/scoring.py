@@ -16,8 +16,8 @@ import dropserve
 from dropserve.cli.main import main
 from dropserve.export import export_model
 from dropserve.offline.score import score
-from dropserve.runtime.bundle import read_bundle, write_manifest
-from dropserve.runtime.manifest import ImagePreprocessing, TextPreprocessing
+from dropserve.runtime.bundle.folder import read_bundle, write_manifest
+from dropserve.runtime.bundle.manifest import ImagePreprocessing, TextPreprocessing
 
 COLUMNS = ("age", "height", "weight", "pulse")
 CLASSES = ("cat", "dog", "eel")

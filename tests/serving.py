@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from dropserve.service.local import local_server
+from dropserve.cli.local_server import local_server
 
 FEATURES = 8
 LABELS = ["ant", "bee", "cat"]

@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from dropserve.export.sources import Request, load_source
-from dropserve.runtime.manifest import Manifest
-from dropserve.runtime.preprocessing import preprocessor
+from dropserve.runtime.bundle.manifest import Manifest
+from dropserve.runtime.inputs.preprocessing import preprocessor
 
 
 def load(source, **options):

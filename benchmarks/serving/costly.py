@@ -22,8 +22,8 @@ from PIL import Image
 from tritonclient.http import InferenceServerClient, InferInput
 
 import dropserve
-from dropserve.service.local import local_server
-from dropserve.service.pipeline import KEPT_SECONDS
+from dropserve.cli.local_server import local_server
+from dropserve.service.handler import KEPT_SECONDS
 
 GOAL_MIB, CAP_MIB, LEFT_MIB, REFUSAL_SECONDS = 2048, 4096, 256, 0.1
 SOURCES = {

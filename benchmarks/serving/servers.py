@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from dropserve.service.local import COMMAND
+from dropserve.cli.local_server import COMMAND
 
 HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build"

@@ -30,8 +30,8 @@ from servers import CLIENT_CORE, SERVER_CORE
 from tritonclient.http import InferenceServerClient, InferInput, InferResult
 
 import dropserve
-from dropserve.runtime.bundle import staged
-from dropserve.service.local import local_server
+from dropserve.cli.local_server import local_server
+from dropserve.runtime.bundle.folder import staged
 from dropserve.service.startup import allow_many_connections
 
 JSON_LENGTH = "Inference-Header-Content-Length"

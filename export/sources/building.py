@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ...errors import ExportError
+from .checkpoints import Checkpoint, load_weights
 from .hyperparameters import construct, require_agreement, settings_notes
 from .request import Request, explained, listed
-from .weights import Checkpoint, load_weights
 
 RANDOM_NOTE = "Weights: random wherever the source leaves them so (--random-weights)."
 

@@ -12,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import ExportError
-from ...runtime.manifest import BATCH, Task, Tensor
+from ...runtime.bundle.manifest import BATCH, Task, Tensor
 from .building import build, seeded, untrained
+from .checkpoints import read_checkpoint
 from .hyperparameters import is_rate, require_agreement
 from .image_processors import with_image_processor
 from .request import Request, Source, explained, listed
 from .tokenizers import with_tokenizer
 from .vision import without_preprocessing
-from .weights import read_checkpoint
 
 _PROBLEMS: dict[str, Task] = {
     "single_label_classification": "classification",

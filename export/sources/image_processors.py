@@ -7,7 +7,7 @@ import numpy as np
 import transformers
 from PIL import Image
 
-from ...runtime.manifest import ImagePreprocessing
+from ...runtime.bundle.manifest import ImagePreprocessing
 from .request import Source
 from .vision import with_image_input, with_image_preprocessing, without_preprocessing
 

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from ...errors import ExportError
-from ...runtime.manifest import Tensor
-from ..specs import as_specs, example_for
+from ...runtime.bundle.manifest import Tensor
+from ..interface.specs import as_specs, example_for
 from .files import read_labels, read_tensors
 from .request import Request, Source
 from .vision import without_preprocessing

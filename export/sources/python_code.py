@@ -16,9 +16,9 @@ from torch import nn
 
 from ...errors import ExportError
 from .building import build, seeded
+from .checkpoints import read_checkpoint
 from .hyperparameters import is_rate, require_agreement
 from .request import Request, Source, explained, listed
-from .weights import read_checkpoint
 
 _BUILD_FIX = "Pass the constructor's arguments with --arg KEY=VALUE."
 

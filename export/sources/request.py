@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import DropserveError, ExportError
-from ...runtime.manifest import Preprocessing, Task, Tensor
+from ...runtime.bundle.manifest import Preprocessing, Task, Tensor
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import timm
 import timm.data
 
 from ...errors import ExportError
-from ...runtime.manifest import ImagePreprocessing
-from ..specs import parse_spec
+from ...runtime.bundle.manifest import ImagePreprocessing
+from ..interface.specs import parse_spec
 from .building import build, untrained
+from .checkpoints import read_checkpoint
 from .request import Request, Source, explained, listed
 from .vision import first_parameter, with_image_input, with_image_preprocessing
-from .weights import read_checkpoint
 
 # The options of timm's training script, by the name that its models give them.
 _OPTIONS = {

@@ -12,8 +12,8 @@ import transformers
 from torch import nn
 
 from ...errors import ExportError
-from ...runtime.manifest import BATCH, Tensor, TextPreprocessing
-from ...runtime.text import FIELDS, TOKENIZER, TextPreprocessor
+from ...runtime.bundle.manifest import BATCH, Tensor, TextPreprocessing
+from ...runtime.inputs.text import FIELDS, TOKENIZER, TextPreprocessor
 from .request import Source, explained, listed
 from .vision import without_preprocessing
 

@@ -11,11 +11,11 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms._presets import ImageClassification, SemanticSegmentation
 
 from ...errors import ExportError
-from ...runtime.manifest import ImagePreprocessing
+from ...runtime.bundle.manifest import ImagePreprocessing
 from .building import build
+from .checkpoints import read_checkpoint
 from .request import Request, Source, listed
 from .vision import first_parameter, with_image_input, with_image_preprocessing
-from .weights import read_checkpoint
 
 _ARGUMENTS = ("num_classes", "aux_loss", "dropout", "attention_dropout", "stochastic_depth_prob")
 # The options of torchvision's training script, by the name that its transform gives them.

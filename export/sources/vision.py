@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ...runtime.manifest import BATCH, ImagePreprocessing, Tensor
-from ..transforms import Transform, reproduces, summary
+from ...runtime.bundle.manifest import BATCH, ImagePreprocessing, Tensor
+from ..interface.transforms import Transform, reproduces, summary
 from .request import Source, explained
 
 # Where the model takes any size: large enough for five halvings, and quick to verify.

@@ -12,8 +12,8 @@ import safetensors.numpy
 import torch
 
 from dropserve.cli import check
-from dropserve.runtime.bundle import PLAIN, SAMPLER, write_manifest
-from dropserve.runtime.manifest import Manifest
+from dropserve.runtime.bundle.folder import PLAIN, SAMPLER, write_manifest
+from dropserve.runtime.bundle.manifest import Manifest
 
 WEIGHTS = {"w": np.ones(3, "float32")}
 

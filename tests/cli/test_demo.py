@@ -4,7 +4,7 @@ import subprocess
 
 import httpx
 
-from dropserve.service.local import COMMAND, local_server
+from dropserve.cli.local_server import COMMAND, local_server
 
 
 def test_the_demo_runs_and_its_last_lines_work(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 from deploying import ROOT, assert_serves, free_port, program, running, wait_until_ready
 from serving import eventually
 
-from dropserve.service.local import COMMAND
+from dropserve.cli.local_server import COMMAND
 
 pytestmark = pytest.mark.slow
 

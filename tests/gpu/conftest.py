@@ -14,7 +14,7 @@ from torch import nn
 from dropserve import DeviceError
 from dropserve.export import export_model
 from dropserve.models import MLP, ResNet
-from dropserve.runtime.backends import choose_device
+from dropserve.runtime.engine.backends import choose_device
 
 GPUS = "cuda", "webgpu"
 CLASSES = {"task": "classification", "class_axis": -1}

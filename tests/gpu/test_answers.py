@@ -14,8 +14,9 @@ import dropserve
 from dropserve.cli.main import main
 from dropserve.export import export_model
 from dropserve.models import MLP
-from dropserve.runtime import replay, sampling
-from dropserve.runtime.backends import choose_device, webgpu
+from dropserve.runtime.engine import replay
+from dropserve.runtime.engine.backends import choose_device, webgpu
+from dropserve.runtime.uncertainty import sampling
 
 KINDS = ["masks", "gates", "attention", "pixels"]
 OPTIONS = [

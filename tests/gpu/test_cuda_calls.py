@@ -10,10 +10,10 @@ from serving import eventually, serving
 import dropserve
 from dropserve import DeviceError, DeviceLostError
 from dropserve.cli.main import main
-from dropserve.runtime.backends import choose_device, cuda
-from dropserve.runtime.bundle import read_bundle
+from dropserve.runtime.bundle.folder import read_bundle
+from dropserve.runtime.engine.backends import choose_device, cuda
 from dropserve.runtime.model import open_bundle
-from dropserve.runtime.sampling import MonteCarlo
+from dropserve.runtime.uncertainty.sampling import MonteCarlo
 
 GIB = 2**30
 

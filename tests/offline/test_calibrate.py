@@ -13,12 +13,12 @@ from scoring import TASKS, classifier, features, heads, labelled, model, picture
 from torch import nn
 
 from dropserve import InputError, UncertaintyUnavailableError
+from dropserve.cli.local_server import local_server
 from dropserve.export import export_model
 from dropserve.models import StochasticDepth
 from dropserve.offline.calibrate import calibrate
 from dropserve.offline.evaluate import evaluate
-from dropserve.offline.fitting import conformal_thresholds
-from dropserve.service.local import local_server
+from dropserve.offline.metrics.fitting import conformal_thresholds
 
 SAMPLES, SEED = 24, 5
 ROWS = 20_000

@@ -24,8 +24,8 @@ from sklearn.metrics import jaccard_score
 from sourcing import picture
 
 from dropserve import InputError
-from dropserve.offline import measures
 from dropserve.offline.evaluate import evaluate
+from dropserve.offline.metrics import measures
 
 
 def report_of(bundle, data, **options):

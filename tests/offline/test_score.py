@@ -33,9 +33,9 @@ from scoring import (
 from sourcing import picture
 
 from dropserve import DropserveError, InputError
-from dropserve.offline import jsonl_files
+from dropserve.cli.local_server import COMMAND
+from dropserve.offline.read import jsonl_files
 from dropserve.offline.score import score
-from dropserve.service.local import COMMAND
 
 X = features(50)
 RECORDS = [

@@ -1,0 +1,1 @@
+"""Edits to ONNX graphs that the plain network and the sampler share."""

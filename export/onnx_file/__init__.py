@@ -1,0 +1,1 @@
+"""Someone else's ONNX file as the original."""

@@ -1,0 +1,1 @@
+"""Trace the model into an ONNX graph."""

@@ -1,0 +1,1 @@
+"""Find, by running the model, which draws reach its outputs in each mode."""

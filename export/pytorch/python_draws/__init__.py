@@ -1,0 +1,1 @@
+"""See draws made outside torch, and find by experiment whether they matter."""

@@ -1,0 +1,1 @@
+"""Run a private copy of the model eagerly, with noise that we supply."""

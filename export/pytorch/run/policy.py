@@ -1,0 +1,34 @@
+"""How one run of the model departs from calling it as it stands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .locations import Place
+
+type Outcome = Literal["a", "b"]
+Level = Literal["mean", "a", "b"]
+# A line that reads `self.training`.
+type Read = tuple[str, int]
+EVERY_READ = frozenset({("*", 0)})
+# A module's path, and which of its calls.
+type Call = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A Python `if` as a gate: dropping is `call` giving zeros, or handing back its input."""
+
+    call: Call
+    gives: Literal["zeros", "input"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    # Draws that are not made. A layer takes its eval-mode form; a bare draw takes this level.
+    held: Mapping[Place, Level] = field(default_factory=dict)
+    # For a toss that steers a Python `if`: the outcome that it is told, and the gate that it is.
+    answers: Mapping[Place, Outcome] = field(default_factory=dict)
+    skips: Mapping[Place, Skip] = field(default_factory=dict)
+    # In training mode: the reads that get eval mode's answer. Normalisation is frozen too.
+    pinned: frozenset[Read] | None = None

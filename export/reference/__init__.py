@@ -1,0 +1,1 @@
+"""What a graph is held to, whether the original is a torch model or an ONNX file."""

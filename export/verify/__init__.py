@@ -1,0 +1,1 @@
+"""Hold the finished graphs to the original, through the runtime that will serve them."""

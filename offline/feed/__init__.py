@@ -1,0 +1,1 @@
+"""Match a table's columns to a model's inputs, and run it in batches."""

@@ -1,0 +1,57 @@
+"""Turn some rows of a batch into what a model takes: images, texts or arrays by name."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ...errors import InputError
+from ...runtime.bundle.manifest import Manifest, Tensor
+from ...runtime.inputs.arrays import convert
+from ...runtime.inputs.tables import from_columns
+from ..read.arrow_values import decoded, numbers, take, to_values
+from .batches import Batch, Plan
+
+
+def inputs_of(manifest: Manifest, plan: Plan, batch: Batch, rows: np.ndarray) -> Any:
+    if batch.images is not None:
+        images = [batch.images[row] for row in rows]
+        if reasons := [image for image in images if isinstance(image, str)]:
+            raise InputError(reasons[0])
+        return images
+    table = take(batch.table, rows)
+    if plan.match.kind == "text":
+        texts = _texts(plan, table)
+        if not all(part.strip() for parts in texts for part in parts):
+            raise InputError("The text is empty.")
+        return [parts if len(parts) == 2 else parts[0] for parts in texts]
+    pairs = zip(manifest.inputs, plan.match.columns, strict=True)
+    return {spec.name: _tensor(table, names, spec, plan.decimal) for spec, names in pairs}
+
+
+def _texts(plan: Plan, table: pa.Table) -> list[list[str]]:
+    columns = [to_values(decoded(table[name])) for name in plan.match.columns[0]]
+    if any(isinstance(cell, list | dict | bytes) for column in columns for cell in column):
+        raise InputError("It holds a list, an object or bytes, where text is expected.")
+    rows = zip(*columns, strict=True)
+    return [["" if cell is None else str(cell) for cell in cells] for cells in rows]
+
+
+def _tensor(table: pa.Table, names: tuple[str, ...], spec: Tensor, decimal: str) -> np.ndarray:
+    columns = [numbers(table, name, decimal, finite=spec.finite) for name in names]
+    if len(columns) == 1 and columns[0].ndim > 1:
+        array = columns[0]
+    elif all(column.ndim == 1 for column in columns):
+        # So that a stray category is refused by its column's name.
+        for index, column in enumerate(columns) if spec.ranges or spec.vocabulary else ():
+            convert(column + 0, spec.column(index, names[index]))
+        array = from_columns(columns, spec)
+    else:
+        raise InputError("A column holds a list, where one number is expected.")
+    if array.dtype == bool:  # A yes/no column is an ordinary feature.
+        array = array.astype(spec.dtype)
+    if spec.batch_axis is None:
+        if (array != array[0]).any():
+            raise InputError(f"Rows that differ in {spec.name!r} cannot share a run.")
+        return np.asarray(array[0])
+    return np.moveaxis(array, 0, min(spec.batch_axis, array.ndim - 1))

@@ -1,0 +1,1 @@
+"""Read the labels that a model is judged against."""

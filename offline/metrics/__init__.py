@@ -1,0 +1,1 @@
+"""Measure answers against labels, and fit a calibration to them."""

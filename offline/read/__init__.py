@@ -1,0 +1,1 @@
+"""Read each file format as tables of named columns."""

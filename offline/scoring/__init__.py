@@ -1,0 +1,1 @@
+"""Turn batches into tables of results, on this machine or on a Ray cluster."""

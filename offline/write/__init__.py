@@ -1,0 +1,1 @@
+"""Write tables of results in each file format."""

@@ -1,0 +1,1 @@
+"""Estimate a run's memory and work from its shapes, without running it."""

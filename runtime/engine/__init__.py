@@ -1,0 +1,1 @@
+"""Run one graph on one device, within that device's budget."""

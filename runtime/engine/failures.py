@@ -1,0 +1,36 @@
+"""Say whose fault a failure of ONNX Runtime is. It is the caller's only where that is clear."""
+
+import re
+
+from ...errors import DeviceError, InputError
+from .device import Device
+
+_MEMORY = re.compile(r"allocate memory|bad_alloc|out of memory|Available memory of|ALLOC_FAILED")
+_DEVICE = re.compile(r"(?i)cuda|cudnn|cublas|webgpu.*(error|fail)|wgsl|shader")
+# What an operator says of operands that do not suit it, which valid inputs of some sizes lead to.
+_UNSUITED = re.compile(
+    r"(?i)shape|dimension|\bdims?\b|broadcast|\baxis\b|\bind(ex|ices)\b|out of \w* ?(bounds|range)"
+    r"|\bpad|mismatch|sequence.len|\bk argument|by zero"
+)
+
+
+def cause_of(error: Exception) -> str:
+    # What follows the last C++ signature is the cause; what precedes it names build paths.
+    text = str(error).partition("with the cudnn frontend json")[0]
+    return re.split(r"Status Message: |\.(?:cc|h|cu):\d+ .*?\)(?: const)? ", text)[-1].strip()
+
+
+def explain(error: Exception, device: Device) -> Exception:
+    text, cause = str(error), cause_of(error)
+    if "terminate flag" in text:
+        return TimeoutError("The run was stopped.")
+    if _MEMORY.search(text) or isinstance(error, MemoryError):
+        advice = " Raise --gpu-memory." if device.capped else ""
+        return OutOfMemoryError(f"The device {device} ran out of memory: {cause}{advice}")
+    if "while running" in text and _UNSUITED.search(cause) and not _DEVICE.search(cause):
+        return InputError(f"The network cannot run on this input: {cause}")
+    return DeviceError(f"ONNX Runtime failed on the device {device}: {cause}")
+
+
+class OutOfMemoryError(DeviceError):
+    """A smaller run may still succeed."""

@@ -1,0 +1,91 @@
+"""Apply what `dropserve calibrate` fitted: observation noise, prediction sets and intervals.
+
+A temperature is applied earlier: to each sample in the reduction graph, or to their mean.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+
+from ...errors import InputError
+from ..answers.estimate import Estimate
+from ..answers.options import Options
+from ..bundle.manifest import Fit, Manifest, Output
+from .statistics import Accumulator
+
+# `Fit.thresholds[k]` gives the coverage `(k + 1) / LEVELS`.
+LEVELS = 1000
+
+
+def fit_of(manifest: Manifest, output: Output) -> Fit | None:
+    return manifest.calibration.outputs.get(output.name) if manifest.calibration else None
+
+
+def temperature_of(manifest: Manifest, output: Output) -> float:
+    fit = fit_of(manifest, output)
+    return fit.temperature if fit else 1.0
+
+
+def require_fitted(manifest: Manifest, options: Options) -> None:
+    """Refuse a request that the bundle's calibration, or its lack of one, cannot answer."""
+    calibration = manifest.calibration
+    fits = list(calibration.outputs.values()) if calibration else []
+    if "predictive_variance" in (options.fields or ()) and not any(f.noise_variance for f in fits):
+        raise InputError(
+            "predictive_variance needs a regression bundle from `dropserve calibrate`."
+        )
+    if calibration is None:
+        if options.coverage is not None:
+            raise InputError("coverage needs a calibrated bundle. `dropserve calibrate` makes one.")
+        return
+    asked = options.samples, options.seed, options.tolerance
+    if asked != (calibration.samples, calibration.seed, None):
+        raise InputError(
+            f"This bundle is calibrated for the ensemble of samples={calibration.samples} and "
+            f"seed={calibration.seed}, with no tolerance. Ask for that one, or calibrate for "
+            "another with --samples and --seed."
+        )
+    if options.coverage and None in [threshold_for(fit, options.coverage) for fit in fits]:
+        most = min(len(fit.thresholds) for fit in fits)
+        advice = " Calibrate on more rows." if most < LEVELS - 1 else ""
+        raise InputError(f"This calibration supports a coverage of up to {most / LEVELS}.{advice}")
+
+
+def calibrated(
+    sums: Accumulator, wanted: Collection[str], output: Output, fit: Fit, coverage: float | None
+) -> Estimate:
+    """The estimate of `sums`, with the fields that a calibration adds."""
+    estimate = sums.estimate({*wanted, "mean", "variance"}, fit.mean_temperature)
+    mean, variance = estimate.mean, estimate.variance
+    assert mean is not None
+    assert variance is not None
+    threshold = None if coverage is None else threshold_for(fit, coverage)
+    if output.activation is None:
+        shape = [size if isinstance(size, int) else 1 for size in output.shape]
+        noise = np.array(fit.noise_variance, variance.dtype)
+        total = variance + noise.reshape(shape if noise.size > 1 else ())
+        estimate = replace(estimate, predictive_variance=total)
+        if threshold is not None:
+            reach = threshold * np.sqrt(total)
+            estimate = replace(estimate, lower=mean - reach, upper=mean + reach)
+    elif threshold is not None:
+        estimate = replace(estimate, prediction_set=class_scores(mean, output) <= threshold)
+    unwanted = [name for name in ("mean", "variance", "predictive_variance") if name not in wanted]
+    return replace(estimate, **dict.fromkeys(unwanted))  # type: ignore[arg-type]
+
+
+def class_scores(mean: np.ndarray, output: Output) -> np.ndarray:
+    """How badly each class fits: its probability, negated so that a tiny one keeps its digits."""
+    if not output.is_binary:
+        return -mean
+    if output.class_axis is None:
+        return np.stack([mean - 1, -mean], -1)
+    return np.concatenate([mean - 1, -mean], output.class_axis)
+
+
+def threshold_for(fit: Fit, coverage: float) -> float | None:
+    """That of the next level up, or None where the calibration had too few rows for it."""
+    level = max(1, math.ceil(round(coverage * LEVELS, 6)))
+    return fit.thresholds[level - 1] if level <= len(fit.thresholds) else None

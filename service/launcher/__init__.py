@@ -1,0 +1,1 @@
+"""The processes of `dropserve serve`: a supervisor and its workers."""
