@@ -21,7 +21,7 @@ from ..runtime.bundle.manifest import (
     Preprocessing,
     Sampler,
     Task,
-    Tensor,
+    TensorSpec,
 )
 from ..runtime.engine.self_test import WITNESS, make_witness
 from ..runtime.engine.session import Session
@@ -33,7 +33,7 @@ from .interface.scalers import read_scaler, require_scalable
 from .interface.specs import as_specs, describe_inputs, example_for
 from .interface.transforms import Transform, read_transform, require_fit, summary
 from .onnx_file.foreign import OnnxOrigin
-from .precision.lowering import MAX_CHANGE, NEEDS_EXAMPLES, Target, lower
+from .precision.lowering import MAX_CHANGE, NEEDS_EXAMPLES, PrecisionGoal, lower
 from .pytorch.run.forward import plain_torch
 from .pytorch.run.network import Network
 from .pytorch.run.private_copy import private_copy
@@ -59,7 +59,7 @@ def export_model(
     task: Task | Mapping[str, Task] | None = None,
     class_axis: int | None = None,
     labels: Labels | None = None,
-    inputs: Iterable[str | Tensor] = (),
+    inputs: Iterable[str | TensorSpec] = (),
     limits: Mapping[str, int] | None = None,
     strip: Sequence[str] = (),
     uncertainty: bool = True,
@@ -79,7 +79,7 @@ def export_model(
     """
     scaled = tuple(map(str, getattr(target_scaler, "feature_names_in_", ())))
     meaning = Meaning(task, class_axis, label_names(labels), scaled)
-    target = Target(precision, max_change)
+    target = PrecisionGoal(precision, max_change)
     if precision == "int8" and example is None:
         raise ExportError(NEEDS_EXAMPLES)
     strip = [strip] if isinstance(strip, str) else list(strip)
@@ -135,7 +135,7 @@ def _young_garbage_only() -> Iterator[None]:
 def _open(
     model: Any,
     example: Any,
-    specs: list[Tensor],
+    specs: list[TensorSpec],
     limits: dict[str, int],
     strip: list[str],
     scalers: tuple[Any, Any],
@@ -155,7 +155,9 @@ def _open(
     return TorchOrigin(network, described, limits, strip)
 
 
-def _preprocessing(given: Any, inputs: Sequence[Tensor], notes: list[str]) -> Preprocessing | None:
+def _preprocessing(
+    given: Any, inputs: Sequence[TensorSpec], notes: list[str]
+) -> Preprocessing | None:
     if given is None or isinstance(given, Preprocessing):
         if given and given.kind == "image":
             require_fit(given, inputs)

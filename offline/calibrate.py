@@ -25,8 +25,8 @@ from ..runtime.bundle.manifest import Calibration, Fit, Manifest, Output
 from ..runtime.bundle.permissions import narrow
 from ..runtime.model import Model, open_bundle
 from ..runtime.rows import Arrays
-from .feed.batches import Source
-from .labels.labelled import Settings, each_group, random_rows
+from .feed.batches import Dataset
+from .labels.labelled import EvaluationOptions, each_group, random_rows
 from .labels.targets import Target
 from .metrics.agreement import Agreement
 from .metrics.answers import (
@@ -59,10 +59,10 @@ class Fitted:
 @dataclass(frozen=True)
 class _Job:
     bundle: Bundle
-    source: Source
+    source: Dataset
     target: Target
     options: Options
-    settings: Settings
+    settings: EvaluationOptions
     agreement: Agreement
 
     def model(self, manifest: Manifest) -> Model:
@@ -122,7 +122,7 @@ def calibrate(
     **options: Any,
 ) -> Fitted:
     """Write a copy of the bundle that is calibrated for one ensemble. `options` are `Settings`."""
-    settings, original = Settings(**options), read_bundle(bundle)
+    settings, original = EvaluationOptions(**options), read_bundle(bundle)
     manifest = original.manifest
     if manifest.sampler is None:
         raise UncertaintyUnavailableError(manifest.no_sampler_reason)

@@ -17,11 +17,11 @@ from ..runtime.bundle.manifest import Output
 from ..runtime.model import Model, open_bundle
 from ..runtime.rows import Arrays, take_rows
 from ..runtime.uncertainty.calibration import fit_of
-from .feed.batches import Source
+from .feed.batches import Dataset
 from .feed.matching import listed
-from .labels.labelled import Settings, each_group, random_rows
+from .labels.labelled import EvaluationOptions, each_group, random_rows
 from .metrics.agreement import Agreement
-from .metrics.answers import Answer, aligned, plain_answer, sampled_answer
+from .metrics.answers import Predictions, aligned, plain_answer, sampled_answer
 from .metrics.convergence import add_probe, error_against_samples, rows_needed
 from .metrics.measures import Reservoir, Tally, auroc
 from .read.data import shown
@@ -29,8 +29,8 @@ from .report.maps import Map, least_certain
 from .report.page import render
 from .write.staging import staged_file
 
-type Report = dict[str, Any]
-type Answers = dict[str, Answer]
+type Findings = dict[str, Any]
+type PredictionsByKind = dict[str, Predictions]
 
 
 def evaluate(
@@ -40,9 +40,9 @@ def evaluate(
     *,
     unfamiliar: str | os.PathLike[str] | None = None,
     **options: Any,
-) -> Report:
+) -> Findings:
     """Write `report.json` and `report.html`, and return the first. `options` are `Settings`."""
-    settings, folder = Settings(**options), Path(destination)
+    settings, folder = EvaluationOptions(**options), Path(destination)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. A report is a folder: choose another path.")
     with staged_file(folder / "report.json") as facts, staged_file(folder / "report.html") as page:
@@ -58,8 +58,8 @@ def _measure(
     path: str | os.PathLike[str],
     data: str | os.PathLike[str],
     unfamiliar: str | os.PathLike[str] | None,
-    settings: Settings,
-) -> tuple[Report, list[Map]]:
+    settings: EvaluationOptions,
+) -> tuple[Findings, list[Map]]:
     bundle = read_bundle(path)
     manifest = bundle.manifest
     source = settings.open(data, manifest)
@@ -73,7 +73,7 @@ def _measure(
         model.monte_carlo().check(ensemble)
         tallies["sampled"] = Tally(output, fit, target.names)
 
-    def compute(arrays: Arrays, truth: np.ndarray) -> tuple[Answers, np.ndarray]:
+    def compute(arrays: Arrays, truth: np.ndarray) -> tuple[PredictionsByKind, np.ndarray]:
         answers = _answers(model, arrays, output, ensemble)
         return answers, aligned(truth, answers["plain"])
 
@@ -99,7 +99,7 @@ def _measure(
     agreement.require_the_models_order()
 
     notes = [*source.data.notes, *target.notes, *(strange.data.notes if strange else ())]
-    report: Report = {
+    report: Findings = {
         "bundle": shown(Path(path).resolve().name),
         "version": bundle.version,
         "data": shown(source.data.path.resolve().name),
@@ -142,7 +142,9 @@ def _class_notes(classes: dict[str, dict[str, int]], output: Output) -> Iterator
         yield f"In the labels, but never predicted: {listed(missed, 5)}."
 
 
-def _answers(model: Model, arrays: Arrays, output: Output, ensemble: Options | None) -> Answers:
+def _answers(
+    model: Model, arrays: Arrays, output: Output, ensemble: Options | None
+) -> PredictionsByKind:
     plain = require_finite({output.name: model.run(arrays)[output.name]}, model.manifest)
     answers = {"plain": plain_answer(plain[output.name], output)}
     if ensemble:
@@ -152,7 +154,7 @@ def _answers(model: Model, arrays: Arrays, output: Output, ensemble: Options | N
     return answers
 
 
-def _row_doubts(answers: Answers) -> dict[str, np.ndarray]:
+def _row_doubts(answers: PredictionsByKind) -> dict[str, np.ndarray]:
     return {
         f"{side}.{name}": doubt.mean(axis=1)
         for side, answer in answers.items()
@@ -162,11 +164,11 @@ def _row_doubts(answers: Answers) -> dict[str, np.ndarray]:
 
 def _unfamiliar(
     model: Model,
-    source: Source,
+    source: Dataset,
     output: Output,
     ensemble: Options | None,
     familiar: Reservoir,
-    settings: Settings,
+    settings: EvaluationOptions,
 ) -> dict[str, float | None]:
     """How well each doubt tells the rows of `source` from the familiar ones."""
 

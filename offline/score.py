@@ -15,12 +15,12 @@ from ..runtime.bundle.folder import read_bundle, read_manifest
 from ..runtime.bundle.manifest import Manifest
 from ..runtime.engine.device import DeviceChoice, as_choice
 from ..runtime.model import open_bundle
-from .feed.batches import Source, open_source
+from .feed.batches import Dataset, open_source
 from .feed.progress import progress_bar
 from .feed.row_errors import BadRow, in_order
 from .read.data import PATH
 from .scoring.cluster import Cluster, score_on_cluster
-from .scoring.scorer import Job, Scored, Scorer
+from .scoring.scorer import Scored, Scorer, ScoringTask
 from .write.results import value_names
 from .write.staging import staged_file
 from .write.writers import SUFFIXES, write
@@ -77,7 +77,7 @@ def score(
             data, manifest, columns=columns, batch_size=batch_size, encoding=encoding, typed=typed
         )
         kept = _kept(source, arrays=suffix == ".npz")
-        job = Job(source.plan, options, kept, suffix != ".npz", truncate, keep_going)
+        job = ScoringTask(source.plan, options, kept, suffix != ".npz", truncate, keep_going)
         if ray:
             scored = score_on_cluster(
                 Cluster(ray, as_choice(device), threads), Path(bundle), source, job
@@ -92,7 +92,7 @@ def score(
     return summary
 
 
-def _kept(source: Source, *, arrays: bool) -> tuple[str, ...]:
+def _kept(source: Dataset, *, arrays: bool) -> tuple[str, ...]:
     data = source.data
     if arrays:
         # Nothing else tells which image of a folder a row belongs to.
@@ -101,7 +101,7 @@ def _kept(source: Source, *, arrays: bool) -> tuple[str, ...]:
     return tuple(name for name in data.names if not (data.arrays and name in whole_inputs))
 
 
-def _free_prefix(manifest: Manifest, job: Job) -> str:
+def _free_prefix(manifest: Manifest, job: ScoringTask) -> str:
     """What goes before the results' names, so that none is the name of an input's column."""
     names = [output.name for output in manifest.outputs] + [ERROR] * job.keep_going
     prefix = ""
@@ -120,7 +120,7 @@ def _counted(scored: Iterable[Scored], summary: Summary, bar: tqdm) -> Iterator[
         yield part
 
 
-def _tables(scored: Iterable[Scored], job: Job, prefix: str) -> Iterator[pa.Table]:
+def _tables(scored: Iterable[Scored], job: ScoringTask, prefix: str) -> Iterator[pa.Table]:
     """The tables of the result. Bad rows at the start wait for a good one to show its columns."""
     waiting: list[Scored] = []
     schema = None

@@ -5,26 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from .bundle.manifest import Manifest, Tensor
+from .bundle.manifest import Manifest, TensorSpec
 
 type Arrays = dict[str, np.ndarray]
 
 
-def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
+def count_rows(arrays: Mapping[str, np.ndarray], specs: Sequence[TensorSpec]) -> int:
     for spec in specs:
         if (axis := spec.batch_axis) is not None:
             return arrays[spec.name].shape[axis]
     raise ValueError("No input has a batch axis.")
 
 
-def row_size(arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor]) -> int:
+def row_size(arrays: Mapping[str, np.ndarray], specs: Sequence[TensorSpec]) -> int:
     """The elements in one row, over all inputs."""
     batched = sum([arrays[spec.name].size for spec in specs if spec.batch_axis is not None])
     return batched // count_rows(arrays, specs)
 
 
 def take_rows(
-    arrays: Mapping[str, np.ndarray], specs: Sequence[Tensor], rows: slice | np.ndarray
+    arrays: Mapping[str, np.ndarray], specs: Sequence[TensorSpec], rows: slice | np.ndarray
 ) -> dict[str, np.ndarray]:
     """Those rows of each array. An array without a batch axis is kept whole."""
     return {
@@ -37,7 +37,7 @@ def row_index(axis: int | None, rows: slice | np.ndarray) -> tuple[Any, ...]:
     return (...,) if axis is None else (*[slice(None)] * axis, rows)
 
 
-def join_rows(parts: Sequence[Arrays], specs: Sequence[Tensor]) -> Arrays:
+def join_rows(parts: Sequence[Arrays], specs: Sequence[TensorSpec]) -> Arrays:
     if len(parts) == 1:
         return parts[0]
     return {

@@ -22,7 +22,7 @@ from starlette.types import Message
 
 from ..runtime.bundle.folder import copy_bundle, read_bundle
 from ..runtime.engine.device import DeviceChoice
-from .handler import Pipeline
+from .handler import Handler
 from .http.access import Access
 from .http.bodies import parse_object, to_json
 from .protocols import native
@@ -35,7 +35,7 @@ from .startup import require_servable, worker_device
 logger = logging.getLogger("dropserve")
 
 # A string is a tag in BentoML's model store, and a path is a bundle's folder.
-type Source = str | BentoModel | os.PathLike[str]
+type BundleLocation = str | BentoModel | os.PathLike[str]
 
 # These label metrics by raw path, and keep a timer for a minute after every request. Our own
 # metrics and time limit take their place.
@@ -43,7 +43,7 @@ _REPLACED_MIDDLEWARE = {"RunnerTrafficMetricsMiddleware", "TimeoutMiddleware"}
 
 
 def create_service(
-    *bundles: Source | Mapping[str, Source],
+    *bundles: BundleLocation | Mapping[str, BundleLocation],
     name: str = "dropserve",
     device: str = "auto",
     gpu_memory: float | None = None,
@@ -58,7 +58,7 @@ def create_service(
     """Build the service. A mapping names its bundles; `config` goes to `bentoml.service`."""
     if "path_prefix" in config:
         raise StartError("path_prefix is not supported: let a proxy add the prefix.")
-    named: list[tuple[str, Source]] = []
+    named: list[tuple[str, BundleLocation]] = []
     for bundle in bundles:
         named += bundle.items() if isinstance(bundle, Mapping) else [(_name(bundle), bundle)]
     sources = {
@@ -79,7 +79,7 @@ def save_bundle(folder: str | os.PathLike[str], name: str | None = None) -> bent
     return stored.tag
 
 
-def _name(source: Source) -> str:
+def _name(source: BundleLocation) -> str:
     if isinstance(source, os.PathLike):
         return name_of(source)
     return (BentoModel(source) if isinstance(source, str) else source).tag.name
@@ -91,7 +91,7 @@ class Service(bentoml.Service):
     BentoML's own handling of an API call takes several times as long as our whole request.
     """
 
-    pipeline: Pipeline
+    handler: Handler
     settings: Settings
     access: Access
     # Begins to load the models, unless that has begun.
@@ -106,7 +106,7 @@ class Service(bentoml.Service):
         # The last makes BentoML's request context, which our routes do not use.
         app.user_middleware = [
             *kept[:-1],
-            Middleware(Routes, self.pipeline, self.settings, self.access),
+            Middleware(Routes, self.handler, self.settings, self.access),
             kept[-1],
         ]
         # No spelling of a path may reach an API around our limits.
@@ -116,7 +116,7 @@ class Service(bentoml.Service):
     def schema(self) -> dict[str, Any]:
         """BentoML's client reads this, and turns what is marked as a tensor into lists."""
         schema = super().schema()
-        manifests = [served.manifest for served in self.pipeline.catalog.models.values()]
+        manifests = [served.manifest for served in self.handler.catalog.models.values()]
         inputs: dict[str, Any] = {"type": "tensor", "format": "numpy-array"}
         if manifests and all(len(m.inputs) > 1 and not m.preprocessing for m in manifests):
             names = [spec.name for manifest in manifests for spec in manifest.inputs]
@@ -135,7 +135,7 @@ def build_service(
     **config: Any,
 ) -> Service:
     catalog = Catalog()
-    pipeline = Pipeline(catalog, settings.limits)
+    handler = Handler(catalog, settings.limits)
 
     def folders() -> dict[str, Path]:
         return {
@@ -183,27 +183,27 @@ def build_service(
         async def __is_alive__(self) -> bool:
             return catalog.alive
 
-        predict = _api(pipeline, "predict", native.PREDICT_FIELDS)
+        predict = _api(handler, "predict", native.PREDICT_FIELDS)
         if settings.uncertainty:
-            uncertainty = _api(pipeline, "uncertainty", native.UNCERTAINTY_FIELDS)
+            uncertainty = _api(handler, "uncertainty", native.UNCERTAINTY_FIELDS)
 
     config.setdefault("logging", {"access": {"enabled": False}})
     service = bentoml.service(service_class=Service, **config)(Dropserve)
-    service.pipeline, service.settings = pipeline, settings
+    service.handler, service.settings = handler, settings
     service.access, service.load = access, load
     service.models += [source for source in sources.values() if isinstance(source, BentoModel)]
     return service
 
 
-def _api(pipeline: Pipeline, name: str, fields: tuple[str, ...]) -> Any:
+def _api(handler: Handler, name: str, fields: tuple[str, ...]) -> Any:
     """An API for BentoML's schema and for calls in process. Over HTTP, `Routes` answers it."""
-    decode = partial(native.decode, pipeline.catalog, name == "uncertainty")
+    decode = partial(native.decode, handler.catalog, name == "uncertainty")
 
     async def method(self: Any, **given: Any) -> dict[str, Any]:
         messages: asyncio.Queue[Message] = asyncio.Queue()
         messages.put_nowait({"type": "http.request", "body": to_json(given)})
         scope = {"headers": [], "query_string": b""}
-        reply = await pipeline.answer(name, decode, scope, messages.get)
+        reply = await handler.answer(name, decode, scope, messages.get)
         if reply.status != HTTPStatus.OK:
             message = parse_object(reply.body)["error"]
             raise BentoMLException(message, error_code=HTTPStatus(reply.status))

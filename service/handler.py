@@ -29,7 +29,7 @@ def error_reply(error: Exception) -> Reply:
     return Reply(to_json({"error": message_of(refusal)}), refusal.status, headers=refusal.headers)
 
 
-class Pipeline:
+class Handler:
     def __init__(self, catalog: Catalog, limits: Limits) -> None:
         self.catalog, self._limits, self._load = catalog, limits, Load()
         self._room = Room(limits.run_mib * MIB, self._release_now)

@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import metrics
 from .errors import Refusal
-from .handler import Pipeline, error_reply
+from .handler import Handler, error_reply
 from .http.access import Access
 from .http.bodies import to_json
 from .http.exchange import PIECE_BYTES
@@ -27,12 +27,10 @@ _PAGES = ("/", "/docs.json", "/metrics", "/v2", "/v2/health/live", "/v2/health/r
 
 
 class Routes:
-    def __init__(
-        self, app: ASGIApp, pipeline: Pipeline, settings: Settings, access: Access
-    ) -> None:
+    def __init__(self, app: ASGIApp, handler: Handler, settings: Settings, access: Access) -> None:
         self._access = access
-        self._app, self._pipeline, self._settings = app, pipeline, settings
-        self._catalog = catalog = pipeline.catalog
+        self._app, self._handler, self._settings = app, handler, settings
+        self._catalog = catalog = handler.catalog
         self._native: dict[str, Decode] = {"/predict": partial(native.decode, catalog, False)}
         if settings.uncertainty:
             self._native["/uncertainty"] = partial(native.decode, catalog, True)
@@ -51,7 +49,7 @@ class Routes:
         ]
         start = {"type": "http.response.start", "status": reply.status, "headers": headers}
         if len(reply.body) > PIECE_BYTES:
-            return await self._pipeline.deliver(start, reply.body, send)
+            return await self._handler.deliver(start, reply.body, send)
         await send(start)
         await send({"type": "http.response.body", "body": reply.body})
 
@@ -74,13 +72,13 @@ class Routes:
                 raise refusal
         if decode:
             _require_method(scope, "POST")
-            return await self._pipeline.answer(route, decode, scope, receive)
+            return await self._handler.answer(route, decode, scope, receive)
         if model or path in _PAGES:
             _require_method(scope, "GET", "HEAD")
             return await (self._model_page(*model.groups()) if model else self._page(path))
         if path == "/v2/repository/index":
             _require_method(scope, "POST")
-            await self._pipeline.until_loaded()
+            await self._handler.until_loaded()
             models = self._catalog.models.values()
             return _json([{"name": m.name, "version": m.version, "state": "READY"} for m in models])
         if path == "/uncertainty":
@@ -96,7 +94,7 @@ class Routes:
             text = await asyncio.to_thread(metrics.exposition)
             return Reply(text, content_type=CONTENT_TYPE_PLAIN_0_0_4.encode())
         if path == "/docs.json":
-            await self._pipeline.until_loaded()
+            await self._handler.until_loaded()
             return _json(describe(list(self._catalog.models.values()), self._settings))
         if path == "/v2":
             return _json(v2.server_metadata())
@@ -111,7 +109,7 @@ class Routes:
             if self._catalog.ready:
                 self._catalog.find(name, version)
             return self._readiness({"name": name})
-        await self._pipeline.until_loaded()
+        await self._handler.until_loaded()
         served = self._catalog.find(name, version)
         return _json(v2.model_config(served) if page else v2.model_metadata(served))
 

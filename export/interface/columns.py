@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import Columns, Tensor
+from ...runtime.bundle.manifest import Columns, TensorSpec
 from ...runtime.inputs.tables import column_labels, split_columns
 
 type ColumnNames = Sequence[str] | Mapping[str, Sequence[str]]
 
 
 def name_columns(
-    given: ColumnNames | None, inputs: Sequence[Tensor], framed: Mapping[str, Any], scaler: Any
+    given: ColumnNames | None, inputs: Sequence[TensorSpec], framed: Mapping[str, Any], scaler: Any
 ) -> Columns | None:
     """`framed` holds the example's own values by input. All that name an input must agree."""
     columns = {}
@@ -26,7 +26,9 @@ def name_columns(
     return columns.get(inputs[0].name) if len(inputs) == 1 else columns or None
 
 
-def _by_input(given: ColumnNames | None, inputs: Sequence[Tensor]) -> Mapping[str, Sequence[str]]:
+def _by_input(
+    given: ColumnNames | None, inputs: Sequence[TensorSpec]
+) -> Mapping[str, Sequence[str]]:
     takes = ", ".join(map(str, inputs))
     if given is None or not len(given):
         return {}
@@ -46,13 +48,13 @@ def _by_input(given: ColumnNames | None, inputs: Sequence[Tensor]) -> Mapping[st
     return dealt
 
 
-def _fits(names: Sequence[str], spec: Tensor) -> bool:
+def _fits(names: Sequence[str], spec: TensorSpec) -> bool:
     """Whether they name each value of a row, or each of one step of a sequence."""
     steps = spec.batch_axis is not None and len(spec.shape) == 3 and spec.shape[-1] == len(names)
     return steps or len(names) == spec.row_values
 
 
-def _agreed(known: list[tuple[str, ...]], spec: Tensor) -> tuple[str, ...]:
+def _agreed(known: list[tuple[str, ...]], spec: TensorSpec) -> tuple[str, ...]:
     names = known[0]
     if len(set(names)) < len(names):
         raise ExportError(f"The columns must have different names, but are {', '.join(names)}.")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import Tensor
+from ...runtime.bundle.manifest import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def read_scaler(scaler: Any, role: str) -> Scaling | None:
     return Scaling(centre.tolist(), unit.tolist(), low.tolist(), high.tolist())
 
 
-def require_scalable(inputs: Sequence[Tensor], scaling: Scaling) -> None:
+def require_scalable(inputs: Sequence[TensorSpec], scaling: Scaling) -> None:
     if len(inputs) > 1 or inputs[0].shape[-1:] != (len(scaling.unit),):
         raise ExportError(
             f"input_scaler describes one input of {len(scaling.unit)} columns, but the model takes "

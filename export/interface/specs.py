@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import BATCH, Tensor
+from ...runtime.bundle.manifest import BATCH, TensorSpec
 from ...runtime.rows import Arrays
 
 DTYPES = (
@@ -19,7 +19,7 @@ _SPEC = re.compile(r"\s*(.+?)\s*:\s*(\w+)\s*\[([^\]]*)\]\s*")
 _DYNAMIC_SIZE = 32
 
 
-def parse_spec(text: str) -> Tensor:
+def parse_spec(text: str) -> TensorSpec:
     match = _SPEC.fullmatch(text)
     axes = [axis.strip() for axis in match[3].split(",")] if match and match[3].strip() else []
     if not match or not all(re.fullmatch(r"[1-9]\d*|[A-Za-z_]\w*", axis) for axis in axes):
@@ -30,10 +30,10 @@ def parse_spec(text: str) -> Tensor:
     if match[2] not in DTYPES:
         raise ExportError(f"Input {text!r} has an unknown type. Use one of: {', '.join(DTYPES)}.")
     shape = tuple(int(axis) if axis.isdigit() else axis for axis in axes)
-    return Tensor(name=match[1], dtype=match[2], shape=shape)
+    return TensorSpec(name=match[1], dtype=match[2], shape=shape)
 
 
-def as_specs(inputs: Iterable[str | Tensor] | str) -> list[Tensor]:
+def as_specs(inputs: Iterable[str | TensorSpec] | str) -> list[TensorSpec]:
     """Parse the specs. If none names a batch axis, it is the first axis of each."""
     given = [inputs] if isinstance(inputs, str) else inputs
     specs = [parse_spec(spec) if isinstance(spec, str) else spec for spec in given]
@@ -51,7 +51,7 @@ def as_specs(inputs: Iterable[str | Tensor] | str) -> list[Tensor]:
     ]
 
 
-def describe_inputs(example: Arrays, given: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def describe_inputs(example: Arrays, given: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
     """The given specs, checked against the example; for other inputs, a batch and fixed sizes."""
     specs = {spec.name: spec for spec in given}
     if unknown := specs.keys() - example.keys():
@@ -75,12 +75,12 @@ def describe_inputs(example: Arrays, given: Sequence[Tensor]) -> tuple[Tensor, .
         plain = (BATCH, *array.shape[1:]) if array.shape[:1] == (rows,) else array.shape
         axes = specs[name].shape if name in specs else plain
         finite = bool(np.isfinite(array).all())
-        described.append(Tensor(name=name, dtype=array.dtype.name, shape=axes, finite=finite))
+        described.append(TensorSpec(name=name, dtype=array.dtype.name, shape=axes, finite=finite))
     return tuple(described)
 
 
 def example_for(
-    specs: Iterable[str | Tensor], limits: Mapping[str, int] | None = None
+    specs: Iterable[str | TensorSpec], limits: Mapping[str, int] | None = None
 ) -> dict[str, np.ndarray]:
     """Made-up inputs. Integers are 0 or 1, which any embedding and any mask accepts."""
     random = np.random.default_rng(0)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ...errors import ExportError, InputError
-from ...runtime.bundle.manifest import ImagePreprocessing, Tensor
+from ...runtime.bundle.manifest import ImagePreprocessing, TensorSpec
 from ...runtime.inputs.arrays import convert
 from ...runtime.inputs.images import ImagePreprocessor
 
@@ -23,7 +23,7 @@ _SCALING = {"ToTensor", "MaybeToTensor", "ConvertImageDtype"}
 _KNOWN = "Resize, CenterCrop, Grayscale, ToTensor (or ToImage and ToDtype) and Normalize"
 
 
-def read_transform(transform: Any, inputs: Sequence[Tensor]) -> ImagePreprocessing:
+def read_transform(transform: Any, inputs: Sequence[TensorSpec]) -> ImagePreprocessing:
     """The user's own transform, for a model whose one input is images."""
     spec, channels = inputs[0], inputs[0].shape[1:2]
     if len(inputs) > 1 or spec.batch_axis != 0 or len(spec.shape) != 4 or channels not in _MODES:
@@ -58,7 +58,7 @@ def read_transform(transform: Any, inputs: Sequence[Tensor]) -> ImagePreprocessi
     return record
 
 
-def require_fit(record: ImagePreprocessing, inputs: Sequence[Tensor]) -> None:
+def require_fit(record: ImagePreprocessing, inputs: Sequence[TensorSpec]) -> None:
     specs = {spec.name: spec for spec in inputs}
     made = ImagePreprocessor(record)(Image.new("RGB", _PROBE_SIZES[0]))
     try:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ...errors import ExportError, StochasticModelError, UncertaintyUnavailableError
-from ...runtime.bundle.manifest import BATCH, Noise, Site, Tensor
+from ...runtime.bundle.manifest import BATCH, Noise, Site, TensorSpec
 from ...runtime.check.graph_check import check
 from ...runtime.rows import Arrays
 from ..graph.editing import (
@@ -37,7 +37,7 @@ class OnnxOrigin:
         self,
         path: Path,
         example: Any,
-        specs: Sequence[Tensor],
+        specs: Sequence[TensorSpec],
         limits: Mapping[str, int],
         strip: Sequence[str],
     ) -> None:

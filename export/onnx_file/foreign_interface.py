@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from ...errors import ExportError, InputError
-from ...runtime.bundle.manifest import BATCH, Tensor
+from ...runtime.bundle.manifest import BATCH, TensorSpec
 from ...runtime.rows import Arrays, count_rows, take_rows
 from ..graph.editing import constant_of, new_constant, open_session
 from ..interface.specs import describe_inputs, example_for
 
 
 def read_interface(
-    model: ir.Model, example: Any, given: Sequence[Tensor], limits: Mapping[str, int]
-) -> tuple[Arrays, tuple[Tensor, ...], int | None]:
+    model: ir.Model, example: Any, given: Sequence[TensorSpec], limits: Mapping[str, int]
+) -> tuple[Arrays, tuple[TensorSpec, ...], int | None]:
     """An example, the inputs' specs, and the batch size if the file fixes it."""
     values = {str(value.name): value for value in model.graph.inputs}
     specs = _declared(values) | {spec.name: spec for spec in given}
@@ -42,7 +42,7 @@ def by_input(names: Sequence[str], example: Any) -> Mapping[str, Any]:
     return dict(zip(names, example if isinstance(example, tuple) else [example], strict=False))
 
 
-def _declared(values: Mapping[str, ir.Value]) -> dict[str, Tensor]:
+def _declared(values: Mapping[str, ir.Value]) -> dict[str, TensorSpec]:
     """The batch is the first axis of the first input, and every axis of that size or name."""
     known = {name: value for name, value in values.items() if value.shape is not None}
     first = next((value.shape[0] for value in known.values() if value.shape), None)
@@ -59,12 +59,12 @@ def _declared(values: Mapping[str, ir.Value]) -> dict[str, Tensor]:
             else:
                 word = word and re.sub(r"\W", "_", word)
                 axes.append(size if isinstance(size, int) else word or f"axis{index}")
-        specs[name] = Tensor(name=name, dtype=value.dtype.numpy().name, shape=tuple(axes))
+        specs[name] = TensorSpec(name=name, dtype=value.dtype.numpy().name, shape=tuple(axes))
     return specs
 
 
 def reference_of(
-    model: ir.Model, specs: Sequence[Tensor], rows: int | None
+    model: ir.Model, specs: Sequence[TensorSpec], rows: int | None
 ) -> Callable[[Arrays], Arrays]:
     """Run the graph as it is, unoptimised; with a fixed batch, in pieces of that size."""
     try:
@@ -86,7 +86,7 @@ def reference_of(
     return run
 
 
-def free_batch(model: ir.Model, specs: Sequence[Tensor], rows: int | None) -> None:
+def free_batch(model: ir.Model, specs: Sequence[TensorSpec], rows: int | None) -> None:
     """Give the inputs their specs' axes. Verification shows whether the nodes then follow."""
     graph = model.graph
     for value, spec in zip(graph.inputs, specs, strict=True):

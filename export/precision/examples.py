@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...runtime.answers.options import MAX_SAMPLES
-from ...runtime.bundle.manifest import Manifest, Site, Tensor
+from ...runtime.bundle.manifest import Manifest, Site, TensorSpec
 from ...runtime.rows import Arrays, count_rows, row_size, take_rows
 from ...runtime.uncertainty.noise import Ensemble
 from ...runtime.uncertainty.plan import plan, spans
@@ -36,7 +36,7 @@ class Examples:
         return self.judged is not self.calibration
 
 
-def distinct_rows(example: Arrays, specs: Sequence[Tensor]) -> np.ndarray:
+def distinct_rows(example: Arrays, specs: Sequence[TensorSpec]) -> np.ndarray:
     """In a fixed random order, since files are often sorted by class. A copy is no new evidence."""
     found: dict[bytes, int] = {}
     for row in np.random.default_rng(0).permutation(count_rows(example, specs)).tolist():

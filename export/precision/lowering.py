@@ -35,7 +35,7 @@ NEEDS_EXAMPLES = (
 
 
 @dataclass(frozen=True)
-class Target:
+class PrecisionGoal:
     precision: Precision
     max_change: float
 
@@ -47,7 +47,11 @@ class Target:
 
 
 def lower(
-    folder: Path, manifest: Manifest, target: Target, example: Arrays, trials: Sequence[Trial]
+    folder: Path,
+    manifest: Manifest,
+    target: PrecisionGoal,
+    example: Arrays,
+    trials: Sequence[Trial],
 ) -> Manifest:
     """Replace the folder's graphs, and add what was measured to the manifest's checks."""
     if target.precision == "fp32":

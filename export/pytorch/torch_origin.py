@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import ExportError, StochasticModelError, UncertaintyUnavailableError
-from ...runtime.bundle.manifest import Check, Site, Tensor
+from ...runtime.bundle.manifest import Check, Site, TensorSpec
 from ...runtime.rows import Arrays
 from ..graph.editing import is_marker
 from ..graph.plain import make_plain
@@ -44,7 +44,7 @@ class TorchOrigin:
     def __init__(
         self,
         network: Network,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[TensorSpec],
         limits: Mapping[str, int],
         strip: Sequence[str],
     ) -> None:

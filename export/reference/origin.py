@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import Check, Site, Tensor
+from ...runtime.bundle.manifest import Check, Site, TensorSpec
 from ...runtime.rows import Arrays
 from .comparison import Comparison
 from .trials import Trial
@@ -29,7 +29,7 @@ class Plain:
     """The plain graph, not yet verified, and the answers that it must give."""
 
     model: ir.Model
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[TensorSpec, ...]
     limits: dict[str, int]
     trials: list[Trial]
     comparison: Comparison

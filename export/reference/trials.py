@@ -7,7 +7,7 @@ from numbers import Integral
 import numpy as np
 
 from ...errors import DropserveError, ExportError
-from ...runtime.bundle.manifest import BATCH, Tensor
+from ...runtime.bundle.manifest import BATCH, TensorSpec
 from ...runtime.rows import Arrays
 
 BATCHES = (2, 1, 5)
@@ -29,7 +29,7 @@ class Trials:
     def __init__(
         self,
         example: Arrays,
-        specs: Sequence[Tensor],
+        specs: Sequence[TensorSpec],
         limits: Mapping[str, int],
         reference: Callable[[Arrays], Arrays],
     ) -> None:
@@ -87,7 +87,7 @@ class Trials:
             arrays[spec.name] = array if own else self._disturb(array, spec)
         return arrays
 
-    def _disturb(self, array: np.ndarray, spec: Tensor) -> np.ndarray:
+    def _disturb(self, array: np.ndarray, spec: TensorSpec) -> np.ndarray:
         known = self._example[spec.name]
         if array.dtype.kind == "f":
             # Multiplying keeps signs, zeros and each column's scale, and so most models' domains.

@@ -11,15 +11,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ...runtime.bundle.manifest import BATCH, Tensor
+from ...runtime.bundle.manifest import BATCH, TensorSpec
 from ...runtime.uncertainty.plan import split_count
 from ..graph.editing import operands, subgraphs
-from .layout import Layout
+from .layout import RowLayout
 from .site_inputs import Placed, SiteInputs
 
 
 def build_sampler(
-    graph: ir.Graph, layout: Layout, placed: Mapping[ir.Node, Placed], inputs: Sequence[Tensor]
+    graph: ir.Graph,
+    layout: RowLayout,
+    placed: Mapping[ir.Node, Placed],
+    inputs: Sequence[TensorSpec],
 ) -> None:
     """In place. Each output gains a first axis, with one entry for each final path."""
     _Builder(graph, layout, placed, inputs).build()
@@ -29,9 +32,9 @@ class _Builder:
     def __init__(
         self,
         graph: ir.Graph,
-        layout: Layout,
+        layout: RowLayout,
         placed: Mapping[ir.Node, Placed],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[TensorSpec],
     ) -> None:
         self._graph, self._layout, self._placed = graph, layout, placed
         self._nodes = [node for node in graph if not layout.varying.isdisjoint(node.outputs)]

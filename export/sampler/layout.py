@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ...runtime.bundle.manifest import Tensor
+from ...runtime.bundle.manifest import TensorSpec
 from ...runtime.rows import Arrays, take_rows
 from ..graph.editing import is_marker, new_node, open_session, operands
 
@@ -17,7 +17,7 @@ _NOT_TENSORS = ("Loop", "SplitToSequence", "SequenceConstruct", "SequenceInsert"
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     # Values that depend on a batched input or on noise in any way, even by their shape alone.
     varying: set[ir.Value]
     # Values that depend on what the rows hold.
@@ -58,7 +58,7 @@ def _read_operands(node: ir.Node) -> Iterator[ir.Value]:
         yield from operands(node)
 
 
-def measure(model: ir.Model, specs: Sequence[Tensor], arrays: Arrays) -> Layout:
+def measure(model: ir.Model, specs: Sequence[TensorSpec], arrays: Arrays) -> RowLayout:
     graph = model.graph
     data = {v for v, spec in zip(graph.inputs, specs, strict=True) if spec.batch_axis is not None}
     varying = dict.fromkeys(value for value in graph.inputs if value in data)
@@ -84,7 +84,7 @@ def measure(model: ir.Model, specs: Sequence[Tensor], arrays: Arrays) -> Layout:
     session = open_session(twin, optimize=False)
     runs = [session.run(take_rows(arrays, specs, np.arange(rows) % 2) | weights) for rows in ROWS]
     shapes = [tuple(tuple(shape.tolist()) for shape in pair) for pair in zip(*runs, strict=True)]
-    return Layout(set(varying), data, dict(zip(measured, shapes, strict=True)))
+    return RowLayout(set(varying), data, dict(zip(measured, shapes, strict=True)))
 
 
 def _weights_as_inputs(graph: ir.Graph) -> Arrays:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from ...errors import UncertaintyUnavailableError
 from ...runtime.bundle.manifest import Site
 from ..graph.editing import is_marker, operands
-from .layout import ROWS, Layout
+from .layout import ROWS, RowLayout
 from .site_inputs import Placed
 
 _ELEMENTWISE = {
@@ -16,7 +16,7 @@ _ELEMENTWISE = {
 }
 
 
-def place_sites(graph: ir.Graph, layout: Layout, sites: Sequence[Site]) -> dict[ir.Node, Placed]:
+def place_sites(graph: ir.Graph, layout: RowLayout, sites: Sequence[Site]) -> dict[ir.Node, Placed]:
     """The markers in order. Each one's `site` attribute is an index into `sites`."""
     widths = _widths(graph, layout)
     placed = {}
@@ -28,7 +28,7 @@ def place_sites(graph: ir.Graph, layout: Layout, sites: Sequence[Site]) -> dict[
     return placed
 
 
-def _row_shape(node: ir.Node, layout: Layout, name: str) -> tuple[list[int | None], int | None]:
+def _row_shape(node: ir.Node, layout: RowLayout, name: str) -> tuple[list[int | None], int | None]:
     noise = node.outputs[0]
     small, large = layout.shapes[noise]
     dynamic = node.attributes["dynamic"].as_ints()
@@ -47,7 +47,7 @@ def _row_shape(node: ir.Node, layout: Layout, name: str) -> tuple[list[int | Non
 
 
 def _broadcast_shape(
-    noise: ir.Value, shape: list[int | None], layout: Layout
+    noise: ir.Value, shape: list[int | None], layout: RowLayout
 ) -> tuple[list[int | None], int | None]:
     """One draw for a whole batch takes the row axis of the activations that it is applied to."""
     waiting = [noise]
@@ -65,7 +65,7 @@ def _broadcast_shape(
     return shape, None
 
 
-def _widths(graph: ir.Graph, layout: Layout) -> list[int]:
+def _widths(graph: ir.Graph, layout: RowLayout) -> list[int]:
     """For each site, the largest value of one row that depends on it and on no later site."""
     latest: dict[ir.Value, int] = {}
     widths: list[int] = []

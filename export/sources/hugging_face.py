@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import BATCH, Task, Tensor
+from ...runtime.bundle.manifest import BATCH, Task, TensorSpec
 from .building import build, seeded, untrained
 from .checkpoints import read_checkpoint
 from .hyperparameters import is_rate, require_agreement
@@ -200,6 +200,6 @@ def _with_inputs(source: Source, model: Any, name: str, request: Request) -> Sou
     source = without_preprocessing(source, "only images and text are prepared")
     if model.main_input_name != "input_values":
         return source
-    waveform = Tensor(name="input_values", dtype="float32", shape=(BATCH, "time"))
+    waveform = TensorSpec(name="input_values", dtype="float32", shape=(BATCH, "time"))
     example = torch.randn(2, 8000, generator=torch.Generator().manual_seed(0))
     return replace(source, example={waveform.name: example}, inputs=(waveform,))

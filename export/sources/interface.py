@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import Tensor
+from ...runtime.bundle.manifest import TensorSpec
 from ..interface.specs import as_specs, example_for
 from .files import read_labels, read_tensors
 from .request import Request, Source
@@ -59,7 +59,9 @@ def _renamed(source: Source, name: str) -> Source:
     )
 
 
-def _read_example(path: Path, request: Request, source: Source, specs: tuple[Tensor, ...]) -> Any:
+def _read_example(
+    path: Path, request: Request, source: Source, specs: tuple[TensorSpec, ...]
+) -> Any:
     saved = read_tensors(path, trust_pickle=request.trust_pickle)
     if isinstance(saved, np.ndarray | torch.Tensor):
         saved = [saved]
@@ -77,7 +79,7 @@ def _read_example(path: Path, request: Request, source: Source, specs: tuple[Ten
     return tuple(saved)
 
 
-def _fits(spec: Tensor, value: Any) -> bool:
+def _fits(spec: TensorSpec, value: Any) -> bool:
     return (
         isinstance(value, np.ndarray | torch.Tensor)
         and value.ndim == len(spec.shape)
@@ -85,7 +87,7 @@ def _fits(spec: Tensor, value: Any) -> bool:
     )
 
 
-def _example_like(source: Source, specs: tuple[Tensor, ...]) -> dict[str, Any]:
+def _example_like(source: Source, specs: tuple[TensorSpec, ...]) -> dict[str, Any]:
     """The source's own example in the shapes asked for, since its ids and masks make sense."""
     own = source.example or {}
     if not all(spec.name in own and own[spec.name].ndim == len(spec.shape) for spec in specs):
@@ -101,7 +103,7 @@ def _example_like(source: Source, specs: tuple[Tensor, ...]) -> dict[str, Any]:
     return example
 
 
-def _reconciled(source: Source, declared: tuple[Tensor, ...]) -> Source:
+def _reconciled(source: Source, declared: tuple[TensorSpec, ...]) -> Source:
     """Carry the source's limits and preprocessing over to other inputs, where they still hold."""
     before = {spec.name: spec for spec in declared}
     axes = [

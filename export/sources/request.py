@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...errors import DropserveError, ExportError
-from ...runtime.bundle.manifest import Preprocessing, Task, Tensor
+from ...runtime.bundle.manifest import Preprocessing, Task, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Source:
 
     model: nn.Module | Path
     example: Any = None
-    inputs: tuple[Tensor, ...] = ()
+    inputs: tuple[TensorSpec, ...] = ()
     limits: Mapping[str, int] = field(default_factory=dict)
     task: Task | None = None
     class_axis: int | None = None

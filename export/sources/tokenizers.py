@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 from ...errors import ExportError
-from ...runtime.bundle.manifest import BATCH, Tensor, TextPreprocessing
+from ...runtime.bundle.manifest import BATCH, TensorSpec, TextPreprocessing
 from ...runtime.inputs.text import FIELDS, TOKENIZER, TextPreprocessor
 from .request import Source, explained, listed
 from .vision import without_preprocessing
@@ -143,7 +143,9 @@ def _with_inputs(source: Source, example: dict[str, np.ndarray], positions: int 
     return replace(
         source,
         example={name: torch.from_numpy(value) for name, value in example.items()},
-        inputs=tuple(Tensor(name=name, dtype="int64", shape=(BATCH, SEQUENCE)) for name in example),
+        inputs=tuple(
+            TensorSpec(name=name, dtype="int64", shape=(BATCH, SEQUENCE)) for name in example
+        ),
         limits={SEQUENCE: positions} if positions else {},
     )
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from ...runtime.bundle.manifest import BATCH, ImagePreprocessing, Tensor
+from ...runtime.bundle.manifest import BATCH, ImagePreprocessing, TensorSpec
 from ..interface.transforms import Transform, reproduces, summary
 from .request import Source, explained
 
@@ -36,11 +36,11 @@ def with_image_input(
     generator = torch.Generator().manual_seed(0)
     pixels = torch.randn(2, channels, *(size or _EXAMPLE_SIZE), generator=generator)
     example = {name: pixels}
-    inputs = [Tensor(name=name, dtype="float32", shape=(BATCH, channels, *axes))]
+    inputs = [TensorSpec(name=name, dtype="float32", shape=(BATCH, channels, *axes))]
     if mask:
         example[mask] = torch.ones_like(pixels[:, 0], dtype=torch.int64)
         example[mask][1, :, -pixels.shape[-1] // 4 :] = 0
-        inputs.append(Tensor(name=mask, dtype="int64", shape=(BATCH, *axes)))
+        inputs.append(TensorSpec(name=mask, dtype="int64", shape=(BATCH, *axes)))
     return replace(source, example=example, inputs=tuple(inputs))
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from ...errors import InputError
 from ...runtime.answers.options import Options
 from ...runtime.bundle.folder import Bundle
-from ...runtime.bundle.manifest import Manifest, Tensor
+from ...runtime.bundle.manifest import Manifest, TensorSpec
 from ...runtime.engine.device import CPU
 from ...runtime.inputs.padding import real_part
 from ...runtime.model import Model
@@ -50,7 +50,7 @@ def with_padding_proof(folder: Path, manifest: Manifest) -> Manifest:
     return manifest.model_copy(update={"paddable": proved})
 
 
-def _ignores_padding(model: Model, mask: Tensor) -> bool:
+def _ignores_padding(model: Model, mask: TensorSpec) -> bool:
     record, random = model.manifest.preprocessing, np.random.default_rng(0)
     assert record is not None
     if record.kind == "text":
@@ -81,7 +81,7 @@ def _holds(
     rows: Sequence[Arrays],
     amounts: Sequence[Sequence[int]],
     manifest: Manifest,
-    mask: Tensor,
+    mask: TensorSpec,
 ) -> bool:
     alone = [run(row) for row in rows]
     comparison, tried = Comparison(alone), False
@@ -95,7 +95,7 @@ def _holds(
 
 
 def _paddings(
-    row: Arrays, amounts: Sequence[int], manifest: Manifest, mask: Tensor
+    row: Arrays, amounts: Sequence[int], manifest: Manifest, mask: TensorSpec
 ) -> Iterator[Arrays]:
     """The row padded by each amount as a preprocessor would, and once with other values."""
     record, random = manifest.preprocessing, np.random.default_rng(0)

@@ -40,7 +40,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Plan:
+class InputMapping:
     """How the rows of one data set become the inputs of one model."""
 
     path: Path
@@ -57,9 +57,9 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Source:
+class Dataset:
     data: Data
-    plan: Plan
+    plan: InputMapping
 
     def batches(self, start: int = 0) -> Iterator[Batch]:
         """Those that begin at row `start` or later."""
@@ -105,7 +105,7 @@ def open_source(
     batch_size: int | None = None,
     encoding: str = "utf-8",
     typed: bool = False,
-) -> Source:
+) -> Dataset:
     """With `typed`, the columns of a CSV file that feed the model numbers also hold numbers."""
     if batch_size is not None and batch_size < 1:
         raise InputError("The batch size must be at least 1.")
@@ -119,7 +119,7 @@ def open_source(
                 [*fed, *_targets(data, manifest, labels)], fed if typed else ()
             )
     rows = 1 if _runs_alone(manifest, match) else batch_size or _run_rows(data, manifest)
-    return Source(data, Plan(data.path, match, data.decimal, rows))
+    return Dataset(data, InputMapping(data.path, match, data.decimal, rows))
 
 
 def _targets(data: Data, manifest: Manifest, labels: Sequence[str]) -> list[str]:

@@ -6,14 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
-from ...runtime.bundle.manifest import Manifest, Tensor
+from ...runtime.bundle.manifest import Manifest, TensorSpec
 from ...runtime.inputs.arrays import convert
 from ...runtime.inputs.tables import from_columns
 from ..read.arrow_values import decoded, numbers, take, to_values
-from .batches import Batch, Plan
+from .batches import Batch, InputMapping
 
 
-def inputs_of(manifest: Manifest, plan: Plan, batch: Batch, rows: np.ndarray) -> Any:
+def inputs_of(manifest: Manifest, plan: InputMapping, batch: Batch, rows: np.ndarray) -> Any:
     if batch.images is not None:
         images = [batch.images[row] for row in rows]
         if reasons := [image for image in images if isinstance(image, str)]:
@@ -29,7 +29,7 @@ def inputs_of(manifest: Manifest, plan: Plan, batch: Batch, rows: np.ndarray) ->
     return {spec.name: _tensor(table, names, spec, plan.decimal) for spec, names in pairs}
 
 
-def _texts(plan: Plan, table: pa.Table) -> list[list[str]]:
+def _texts(plan: InputMapping, table: pa.Table) -> list[list[str]]:
     columns = [to_values(decoded(table[name])) for name in plan.match.columns[0]]
     if any(isinstance(cell, list | dict | bytes) for column in columns for cell in column):
         raise InputError("It holds a list, an object or bytes, where text is expected.")
@@ -37,7 +37,7 @@ def _texts(plan: Plan, table: pa.Table) -> list[list[str]]:
     return [["" if cell is None else str(cell) for cell in cells] for cells in rows]
 
 
-def _tensor(table: pa.Table, names: tuple[str, ...], spec: Tensor, decimal: str) -> np.ndarray:
+def _tensor(table: pa.Table, names: tuple[str, ...], spec: TensorSpec, decimal: str) -> np.ndarray:
     columns = [numbers(table, name, decimal, finite=spec.finite) for name in names]
     if len(columns) == 1 and columns[0].ndim > 1:
         array = columns[0]

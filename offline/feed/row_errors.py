@@ -11,7 +11,7 @@ from ...errors import InputError
 from ...runtime.inputs.padding import Padded
 from ...runtime.model import Model
 from ...runtime.rows import Arrays
-from .batches import Batch, Plan
+from .batches import Batch, InputMapping
 from .inputs import inputs_of
 
 MAX_DECODERS = 8
@@ -21,13 +21,13 @@ class BadRow(InputError):
     """One row cannot be used."""
 
 
-def bad_row(plan: Plan, batch: Batch, row: int, cause: object) -> BadRow:
+def bad_row(plan: InputMapping, batch: Batch, row: int, cause: object) -> BadRow:
     return BadRow(f"{plan.path}, {plan.name(batch, row)}: {cause}")
 
 
 def run_rows[Result](
     model: Model,
-    plan: Plan,
+    plan: InputMapping,
     batch: Batch,
     compute: Callable[[Arrays, np.ndarray], Result],
     *,
@@ -67,7 +67,10 @@ def run_rows[Result](
 
 
 def in_order[Result](
-    work: Callable[[Batch], Result], batches: Iterable[Batch], plan: Plan, threads: int | None
+    work: Callable[[Batch], Result],
+    batches: Iterable[Batch],
+    plan: InputMapping,
+    threads: int | None,
 ) -> Generator[Result]:
     """Work a few batches ahead, so that the model waits for neither reading nor writing."""
     cores = threads or os.cpu_count() or 1

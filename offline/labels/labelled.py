@@ -13,7 +13,7 @@ from ...runtime.bundle.manifest import Manifest
 from ...runtime.engine.device import DeviceChoice
 from ...runtime.model import Model
 from ...runtime.rows import Arrays
-from ..feed.batches import Batch, Source, open_source
+from ..feed.batches import Batch, Dataset, open_source
 from ..feed.progress import progress_bar
 from ..feed.row_errors import bad_row, in_order, run_rows
 from ..read.arrow_values import take
@@ -22,7 +22,7 @@ from .targets import Target, choose_head, find_target, read_truth
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvaluationOptions:
     """The options of `evaluate` and `calibrate`, as docs/evaluation.md describes them."""
 
     samples: int | None = None
@@ -46,7 +46,7 @@ class Settings:
     def label_names(self) -> Sequence[str]:
         return [self.label] if isinstance(self.label, str) else self.label
 
-    def open(self, path: str | os.PathLike[str], manifest: Manifest) -> Source:
+    def open(self, path: str | os.PathLike[str], manifest: Manifest) -> Dataset:
         labels = self.label_names or [LABEL]
         return open_source(
             path,
@@ -57,7 +57,7 @@ class Settings:
             encoding=self.encoding,
         )
 
-    def target(self, source: Source, manifest: Manifest) -> Target:
+    def target(self, source: Dataset, manifest: Manifest) -> Target:
         head = choose_head(manifest, self.head)
         ignore = None if self.ignore is None else str(self.ignore)
         return find_target(
@@ -79,10 +79,10 @@ class Group[Result]:
 def each_group[Result](
     title: str,
     model: Model,
-    source: Source,
+    source: Dataset,
     target: Target | None,
     compute: Callable[[Arrays, np.ndarray], Result],
-    settings: Settings,
+    settings: EvaluationOptions,
     chosen: np.ndarray | None = None,
 ) -> Iterator[Group[Result]]:
     """What `compute` makes of inputs and their labels, for the rows that the mask `chosen` marks.

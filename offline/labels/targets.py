@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from ...errors import InputError
 from ...runtime.bundle.manifest import ImagePreprocessing, Manifest, Output
-from ..feed.batches import Source
+from ..feed.batches import Dataset
 from ..feed.matching import find, in_order_of, listed, resolve
 from ..read.arrow_values import decoded, innermost, is_text, numbers
 from ..read.data import LABEL, folded
@@ -57,7 +57,7 @@ def choose_head(manifest: Manifest, name: str | None) -> Output:
 
 
 def find_target(
-    source: Source,
+    source: Dataset,
     manifest: Manifest,
     output: Output,
     asked: Sequence[str],

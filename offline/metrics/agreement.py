@@ -8,7 +8,7 @@ from scipy.optimize import linear_sum_assignment
 
 from ...errors import InputError
 from ..labels.targets import Target
-from .answers import Answer, noise_count
+from .answers import Predictions, noise_count
 
 # In standard deviations. Chance passes this once in about forty times.
 CLEARLY = 2
@@ -26,7 +26,7 @@ class Agreement:
         # How often each true class was answered with each class.
         self._pairs: Counter[tuple[int, int]] = Counter()
 
-    def add(self, answer: Answer, truth: np.ndarray) -> None:
+    def add(self, answer: Predictions, truth: np.ndarray) -> None:
         output, known = self._target.output, ~np.isnan(truth)
         value, label = answer.value[known], truth[known].astype(np.float64)
         if output.activation:

@@ -22,7 +22,7 @@ MIN_VARIANCE = 1e-30
 
 
 @dataclass(frozen=True)
-class Answer:
+class Predictions:
     # Probabilities, or predicted values.
     value: np.ndarray
     # Measures of doubt by name: higher is less sure.
@@ -42,7 +42,7 @@ def classes_last(array: np.ndarray, output: Output) -> np.ndarray:
     return np.moveaxis(array, (output.batch_axis, output.class_axis), (0, -1))
 
 
-def plain_answer(raw: np.ndarray, output: Output) -> Answer:
+def plain_answer(raw: np.ndarray, output: Output) -> Predictions:
     if output.activation is None:
         return _answer(raw, output)
     answer = _answer(probabilities(raw, output), output)
@@ -50,7 +50,7 @@ def plain_answer(raw: np.ndarray, output: Output) -> Answer:
     return answer
 
 
-def sampled_answer(estimate: Estimate, output: Output) -> Answer:
+def sampled_answer(estimate: Estimate, output: Output) -> Predictions:
     def field(name: str) -> np.ndarray:
         array = rows_first(getattr(estimate, name), output, name)
         return array.reshape(len(array), -1)
@@ -61,7 +61,7 @@ def sampled_answer(estimate: Estimate, output: Output) -> Answer:
     if output.activation is None:
         name = "variance" if estimate.predictive_variance is None else "predictive_variance"
         variance = np.maximum(field(name), MIN_VARIANCE)
-        return Answer(answer.value, {"variance": field("variance")}, answer.shape, variance)
+        return Predictions(answer.value, {"variance": field("variance")}, answer.shape, variance)
     answer.doubts.update({name: field(name) for name in ("entropy", "mutual_information")})
     if output.activation == "sigmoid":
         answer.doubts["variance"] = field("variance")
@@ -71,12 +71,12 @@ def sampled_answer(estimate: Estimate, output: Output) -> Answer:
     return answer
 
 
-def _answer(values: np.ndarray, output: Output) -> Answer:
+def _answer(values: np.ndarray, output: Output) -> Predictions:
     if not np.isfinite(values).all():
         raise InputError("The network's answer holds NaN or infinity.")
     if output.activation is None:
         values = rows_first(values, output)
-        return Answer(values.reshape(len(values), -1), {}, values.shape[1:])
+        return Predictions(values.reshape(len(values), -1), {}, values.shape[1:])
     if output.task == "multilabel":
         values = rows_first(values, output)
         values = np.stack([1 - values, values], -1)
@@ -85,10 +85,10 @@ def _answer(values: np.ndarray, output: Output) -> Answer:
     flat = values.reshape(len(values), -1, values.shape[-1])
     # The other classes' sum keeps its digits where one minus the largest would be zero.
     others = np.partition(flat, -1)[..., :-1].sum(-1)
-    return Answer(flat, {"confidence": others}, values.shape[1:-1])
+    return Predictions(flat, {"confidence": others}, values.shape[1:-1])
 
 
-def aligned(truth: np.ndarray, answer: Answer) -> np.ndarray:
+def aligned(truth: np.ndarray, answer: Predictions) -> np.ndarray:
     """Labels as [rows, positions]."""
     given, needed = ([size for size in s if size != 1] for s in (truth.shape[1:], answer.shape))
     if given != needed:
@@ -114,7 +114,7 @@ def noise_count(output: Output) -> int:
     return math.prod(sizes) if math.prod(sizes) <= MAX_NOISES else 1
 
 
-def conformal_scores(answer: Answer, truth: np.ndarray, output: Output) -> np.ndarray:
+def conformal_scores(answer: Predictions, truth: np.ndarray, output: Output) -> np.ndarray:
     """The least threshold at which the set or interval holds the truth; NaN without a label."""
     if answer.variance is not None:
         return np.abs(truth - answer.value) / np.sqrt(answer.variance)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...runtime.bundle.manifest import Output
-from .answers import Answer, pick
+from .answers import Predictions, pick
 
 COUNTED_COVERAGE = 0.9
 
@@ -16,7 +16,7 @@ class ClassCounts:
         self._counted = not self._by_label or (len(output.shape) == 2 and bool(output.row_values))
         self._counts: dict[str, np.ndarray] = {}
 
-    def add(self, answer: Answer, truth: np.ndarray) -> None:
+    def add(self, answer: Predictions, truth: np.ndarray) -> None:
         if not self._counted:
             return
         guess, known = answer.value.argmax(-1), ~np.isnan(truth)

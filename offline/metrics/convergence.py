@@ -10,7 +10,7 @@ from ...runtime.bundle.manifest import Manifest, Output
 from ...runtime.model import Model
 from ...runtime.rows import Arrays, count_rows, join_key, join_rows
 from ..feed.progress import progress_bar
-from .answers import Answer, pick, sampled_answer
+from .answers import Predictions, pick, sampled_answer
 
 SAMPLES = (4, 8, 16, 32, 64, 128)
 MAX_ROWS = 200
@@ -60,7 +60,7 @@ def error_against_samples(
     return curve
 
 
-def _squared_errors(answers: Sequence[Answer]) -> list[float]:
+def _squared_errors(answers: Sequence[Predictions]) -> list[float]:
     """For each row, the mean over its positions."""
     values = [answer.value for answer in answers]
     if values[0].ndim == 3:

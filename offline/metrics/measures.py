@@ -12,7 +12,7 @@ from sklearn.calibration import calibration_curve
 from ...errors import InputError
 from ...runtime.bundle.manifest import Fit, Output
 from ...runtime.uncertainty.calibration import threshold_for
-from .answers import MIN_VARIANCE, Answer, conformal_scores, noise_count
+from .answers import MIN_VARIANCE, Predictions, conformal_scores, noise_count
 from .class_counts import COUNTED_COVERAGE, ClassCounts
 
 BINS = 15
@@ -68,7 +68,7 @@ class Tally:
         self._classes = ClassCounts(output, self._thresholds.get(COUNTED_COVERAGE))
         self._dense = False
 
-    def add(self, answer: Answer, truth: np.ndarray) -> None:
+    def add(self, answer: Predictions, truth: np.ndarray) -> None:
         labelled = ~np.isnan(truth)
         self.positions += int(labelled.sum())
         self._dense = self._dense or truth.shape[1] > 1
@@ -118,7 +118,7 @@ class Tally:
             found.setdefault("conformal_size", {})[str(coverage)] = 2 * reach.mean()
         return found
 
-    def _add_conformal(self, answer: Answer, truth: np.ndarray) -> None:
+    def _add_conformal(self, answer: Predictions, truth: np.ndarray) -> None:
         """Each row counts once, however many positions it has, as in the calibration."""
         rows = ~np.isnan(truth).all(axis=1)
         scores = conformal_scores(answer, truth, self._output)[rows]

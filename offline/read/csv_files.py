@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .arrow_values import UNKNOWN_MARK
-from .csv_header import Layout, find_layout
-from .csv_rows import Block, blocks
-from .data import Chunk, Data
+from .csv_header import CsvLayout, find_layout
+from .csv_rows import CsvBlock, blocks
+from .data import Data, TablePart
 from .lines import TextFile
 
 # Neither a leading zero nor a twentieth digit survives as a number, so such a column stays text.
@@ -40,7 +40,9 @@ def open_csv(file: TextFile, wanted: Collection[str]) -> Data:
     return replace(data, with_numbers=partial(_with_numbers, data, layout))
 
 
-def _with_numbers(data: Data, layout: Layout, numeric: Sequence[str], typed: Sequence[str]) -> Data:
+def _with_numbers(
+    data: Data, layout: CsvLayout, numeric: Sequence[str], typed: Sequence[str]
+) -> Data:
     decimal = _decimal_mark(layout, numeric)
     # As a float, 1.234 would have been read before its decimal mark was questioned.
     possible = {name: list(_NUMBERS) if decimal == "." else [pa.int64()] for name in typed}
@@ -51,7 +53,7 @@ def _with_numbers(data: Data, layout: Layout, numeric: Sequence[str], typed: Seq
     return replace(data, read=partial(_read, layout, kinds), decimal=decimal)
 
 
-def _decimal_mark(layout: Layout, numeric: Sequence[str]) -> str:
+def _decimal_mark(layout: CsvLayout, numeric: Sequence[str]) -> str:
     """Only a column of numbers proves a mark: elsewhere 05.01 may be a date, and 1,2 a list."""
     # In a file with commas between its cells, a comma within a number stays an error.
     if layout.separator == "," or not numeric:
@@ -77,11 +79,11 @@ def _fitting(column: pa.ChunkedArray, kinds: list[pa.DataType]) -> list[pa.DataT
     return [k for k in kinds if pc.all(pc.match_substring_regex(column, _NUMBERS[k])).as_py()]
 
 
-def _filled(layout: Layout) -> Iterator[Block]:
+def _filled(layout: CsvLayout) -> Iterator[CsvBlock]:
     return (block for block in blocks(layout) if len(block.lines))
 
 
-def _read(layout: Layout, kinds: dict[str, pa.DataType], size: int) -> Iterator[Chunk]:
+def _read(layout: CsvLayout, kinds: dict[str, pa.DataType], size: int) -> Iterator[TablePart]:
     for block in _filled(layout):
         table = block.table()
         if kinds:

@@ -19,7 +19,7 @@ csv.field_size_limit(MAX_LINE_CHARACTERS)
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     file: TextFile
     # The lines above the first row.
     skipped: int
@@ -32,7 +32,7 @@ def cell_reader(lines: Iterable[str], separator: str, *, strict: bool = True) ->
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-def find_layout(file: TextFile, wanted: Collection[str]) -> Layout:
+def find_layout(file: TextFile, wanted: Collection[str]) -> CsvLayout:
     known, lines = set(map(folded, wanted)), []
     with file.open() as stream:
         room = MAX_LINE_CHARACTERS // 8
@@ -54,7 +54,7 @@ def find_layout(file: TextFile, wanted: Collection[str]) -> Layout:
         raise InputError(
             f"{file.path} has more than {MAX_COLUMNS:,} columns. Save it as .npz or .parquet."
         )
-    return Layout(file, index + height, separator, _distinct(cells, known, file))
+    return CsvLayout(file, index + height, separator, _distinct(cells, known, file))
 
 
 def _first_row(lines: list[str], separator: str) -> tuple[list[str], int]:

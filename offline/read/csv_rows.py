@@ -18,14 +18,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ...errors import InputError
-from .csv_header import Layout, cell_reader
+from .csv_header import CsvLayout, cell_reader
 from .data import row_name
 from .lines import CHUNK_CHARACTERS
 
 
 @dataclass(frozen=True)
-class Block:
-    layout: Layout
+class CsvBlock:
+    layout: CsvLayout
     # The line on which each row begins, and the lines of the empty rows among them.
     lines: np.ndarray
     empty: list[int]
@@ -52,7 +52,7 @@ class Block:
         )
 
 
-def blocks(layout: Layout) -> Iterator[Block]:
+def blocks(layout: CsvLayout) -> Iterator[CsvBlock]:
     line, rows = layout.skipped + 1, 0
     with layout.file.open() as file:
         rest = layout.file.lines(file)
@@ -62,7 +62,7 @@ def blocks(layout: Layout) -> Iterator[Block]:
             content = text.encode()
             if count := _tidy_lines(content, layout):
                 block, line = (
-                    Block(layout, np.arange(line, line + count), [], content),
+                    CsvBlock(layout, np.arange(line, line + count), [], content),
                     line + count,
                 )
             else:
@@ -71,7 +71,7 @@ def blocks(layout: Layout) -> Iterator[Block]:
             yield block
 
 
-def _tidy_lines(content: bytes, layout: Layout) -> int:
+def _tidy_lines(content: bytes, layout: CsvLayout) -> int:
     """How many lines there are, if each is one full row with no space before a cell; or else 0."""
     codes, width = np.frombuffer(content, np.uint8), len(layout.names)
     starts = np.concatenate([[0], np.flatnonzero(codes[:-1] == ord("\n")) + 1, [len(codes)]])
@@ -101,8 +101,8 @@ def _tidy_lines(content: bytes, layout: Layout) -> int:
 
 
 def _any_rows(
-    text: str, rest: Iterable[str], layout: Layout, first: int, before: int
-) -> tuple[Block, int]:
+    text: str, rest: Iterable[str], layout: CsvLayout, first: int, before: int
+) -> tuple[CsvBlock, int]:
     """The rows that begin in `text`, and the line that follows the last of them."""
     texts = io.StringIO(text, newline="").readlines()
     width, rows, lines, empty, line = len(layout.names), [], [], [], first
@@ -125,4 +125,4 @@ def _any_rows(
         ) from None
     columns = [pa.array(cells, pa.string()) for cells in islice(zip(*rows, strict=False), width)]
     table = pa.table(dict(zip(layout.names, columns, strict=False)))
-    return Block(layout, np.array(lines), empty, table), line
+    return CsvBlock(layout, np.array(lines), empty, table), line

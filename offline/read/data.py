@@ -11,7 +11,7 @@ import pyarrow as pa
 PATH, LABEL = "path", "label"
 
 # The rows, and in a text file the line of each.
-type Chunk = tuple[pa.Table, np.ndarray | None]
+type TablePart = tuple[pa.Table, np.ndarray | None]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Data:
     names: list[str]
     rows: int
     # Takes the number of rows that suits the caller. A chunk may hold more or fewer.
-    read: Callable[[int], Iterator[Chunk]]
+    read: Callable[[int], Iterator[TablePart]]
     decimal: str = "."
     # What the user should know about how the file was read.
     notes: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ...errors import DropserveError, InputError
 from ...runtime.bundle.manifest import Manifest
 from .csv_files import open_csv
-from .data import Chunk, Data
+from .data import Data, TablePart
 from .image_folders import open_images
 from .jsonl_files import open_jsonl
 from .lines import TextFile
@@ -71,7 +71,7 @@ def _counted_index(schema: pa.Schema, rows: int) -> dict[str, range]:
     return {name: ids for name, ids in ranges.items() if len(ids) == rows}
 
 
-def _read_parquet(path: Path, index: dict[str, range], size: int) -> Iterator[Chunk]:
+def _read_parquet(path: Path, index: dict[str, range], size: int) -> Iterator[TablePart]:
     first = 0
     # Without a buffer, a whole row group is held at once.
     with pq.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False) as file:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ...errors import InputError
 from .arrow_values import is_list
-from .data import Chunk, Data, row_name
+from .data import Data, TablePart, row_name
 from .lines import CHUNK_CHARACTERS, TextFile
 
 MAX_KEYS = 100_000
@@ -80,7 +80,7 @@ def _exact_type(values: list[Any]) -> pa.DataType:
     return pa.json_() if blurred or pa.types.is_struct(inner) else kind
 
 
-def _read(file: TextFile, kinds: dict[str, pa.DataType], size: int) -> Iterator[Chunk]:
+def _read(file: TextFile, kinds: dict[str, pa.DataType], size: int) -> Iterator[TablePart]:
     for lines, records in _objects(file):
         columns = {}
         for key, kind in kinds.items():

@@ -18,7 +18,7 @@ from numpy.lib import format as npy
 from ...errors import InputError
 from ...runtime.bundle.manifest import Manifest
 from .arrow_values import to_column
-from .data import Chunk, Data, folded
+from .data import Data, TablePart, folded
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _opened(
         yield file, *(npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
 
 
-def _read(path: Path, stored: Mapping[str, _Stored], rows: int, size: int) -> Iterator[Chunk]:
+def _read(path: Path, stored: Mapping[str, _Stored], rows: int, size: int) -> Iterator[TablePart]:
     for parts in zip(*(_parts(path, array, rows, size) for array in stored.values()), strict=True):
         columns: dict[str, pa.Array] = {}
         for name, part in zip(stored, parts, strict=True):

@@ -8,7 +8,7 @@ import numpy as np
 from ...runtime.bundle.manifest import Manifest, Output
 from ...runtime.rows import row_index
 from ..labels.labelled import Group
-from ..metrics.answers import Answer
+from ..metrics.answers import Predictions
 
 SHOWN = 6
 
@@ -28,7 +28,7 @@ class Map:
 def least_certain(
     so_far: list[Map],
     group: Group,
-    answer: Answer,
+    answer: Predictions,
     truth: np.ndarray,
     manifest: Manifest,
     output: Output,

@@ -19,8 +19,8 @@ from ...errors import DeviceError, DropserveError, InputError
 from ...runtime.bundle.folder import read_bundle
 from ...runtime.engine.device import DeviceChoice
 from ...runtime.model import open_bundle
-from ..feed.batches import Batch, Source
-from .scorer import Job, Scored, Scorer
+from ..feed.batches import Batch, Dataset
+from .scorer import Scored, Scorer, ScoringTask
 
 logger = logging.getLogger("dropserve")
 
@@ -40,7 +40,9 @@ class Cluster:
     threads: int | None
 
 
-def score_on_cluster(cluster: Cluster, bundle: Path, source: Source, job: Job) -> Generator[Scored]:
+def score_on_cluster(
+    cluster: Cluster, bundle: Path, source: Dataset, job: ScoringTask
+) -> Generator[Scored]:
     """The batches' results, in order. Where a worker is lost, the rest take up its rows."""
     if not (find_spec("ray") and find_spec("pandas")):
         raise DropserveError('--ray needs Ray. In a checkout, run: pip install ".[ray]"')
@@ -82,7 +84,7 @@ def _connect(address: str) -> None:
 
 
 def _attempt(
-    cluster: Cluster, stored: Any, source: Source, job: Job, done: int
+    cluster: Cluster, stored: Any, source: Dataset, job: ScoringTask, done: int
 ) -> Iterator[Scored]:
     import ray.data
 
@@ -135,7 +137,7 @@ def _unpack(row: dict[str, bytes]) -> list[Any]:
 
 
 def _read(
-    start: dict[str, int], source: Source, folder: Path, most: int
+    start: dict[str, int], source: Dataset, folder: Path, most: int
 ) -> Iterator[dict[str, bytes]]:
     task: list[Batch] = []
     rows = size = 0
@@ -157,7 +159,9 @@ def _read(
 
 
 class _Actor:
-    def __init__(self, stored: list[Any], device: DeviceChoice, threads: int, job: Job) -> None:
+    def __init__(
+        self, stored: list[Any], device: DeviceChoice, threads: int, job: ScoringTask
+    ) -> None:
         self._stored, self._device, self._threads, self._job = stored[0], device, threads, job
 
     @cached_property

@@ -11,14 +11,14 @@ from ...runtime.answers.finite import require_finite
 from ...runtime.answers.options import Options
 from ...runtime.model import Model
 from ...runtime.rows import Arrays
-from ..feed.batches import Batch, Plan
+from ..feed.batches import Batch, InputMapping
 from ..feed.row_errors import bad_row, run_rows
 from ..write.results import result_columns
 
 
 @dataclass(frozen=True)
-class Job:
-    plan: Plan
+class ScoringTask:
+    plan: InputMapping
     options: Options | None
     # The input's columns that the result repeats.
     kept: tuple[str, ...]
@@ -41,7 +41,7 @@ class Scored:
 class Scorer:
     """Safe to share between threads: they prepare their rows together, and run them in turn."""
 
-    def __init__(self, model: Model, job: Job) -> None:
+    def __init__(self, model: Model, job: ScoringTask) -> None:
         self._model, self._job = model, job
         self._turn = threading.Lock()
         if job.options:

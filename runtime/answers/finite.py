@@ -7,7 +7,7 @@ import numpy as np
 from ...errors import InputError
 from ..bundle.manifest import Manifest, Output
 from .estimate import rows_first
-from .ragged import Value, fields_of, ragged_rows
+from .ragged import OutputValue, fields_of, ragged_rows
 
 # Beside a value of this size, a minus infinity is an overflow and not a mask.
 _HUGE = 1e30
@@ -15,7 +15,7 @@ _HUGE = 1e30
 _EXEMPT = ("samples", "lower", "upper")
 
 
-def require_finite[Answer: Mapping[str, Value]](answer: Answer, manifest: Manifest) -> Answer:
+def require_finite[Answer: Mapping[str, OutputValue]](answer: Answer, manifest: Manifest) -> Answer:
     for output in manifest.outputs:
         if output.name in answer:
             _require(answer[output.name], output)
@@ -28,7 +28,7 @@ def require_finite_samples(samples: np.ndarray, output: Output) -> None:
         _require(sample, output)
 
 
-def _require(value: Value, output: Output) -> None:
+def _require(value: OutputValue, output: Output) -> None:
     if (bad := _bad_rows(value, output)) is not None:
         rows = np.flatnonzero(bad) + 1
         which = f" for row {rows[0]} of {len(bad)}" if len(bad) > 1 else ""
@@ -39,7 +39,7 @@ def _require(value: Value, output: Output) -> None:
         )
 
 
-def _bad_rows(value: Value, output: Output) -> np.ndarray | None:
+def _bad_rows(value: OutputValue, output: Output) -> np.ndarray | None:
     """For each row, whether it is bad. None where no row is."""
     bad = None
     for field, array in fields_of(value).items():

@@ -13,7 +13,7 @@ from ..bundle.manifest import Output
 from ..rows import Arrays
 from .estimate import Estimate, row_axis
 
-type Value = np.ndarray | Estimate
+type OutputValue = np.ndarray | Estimate
 
 
 def is_ragged(array: np.ndarray) -> bool:
@@ -21,7 +21,9 @@ def is_ragged(array: np.ndarray) -> bool:
 
 
 def join_answers(
-    answers: Sequence[Mapping[str, Value]], places: Sequence[np.ndarray], outputs: Sequence[Output]
+    answers: Sequence[Mapping[str, OutputValue]],
+    places: Sequence[np.ndarray],
+    outputs: Sequence[Output],
 ) -> dict[str, Any]:
     """One answer from those of groups of rows. `places` says which rows each group holds."""
     joined: dict[str, Any] = {}
@@ -38,12 +40,12 @@ def join_fields(parts: Sequence[Arrays], places: Sequence[np.ndarray], output: O
     return {name: _join([part[name] for part in parts], order, output, name) for name in parts[0]}
 
 
-def fields_of(value: Value) -> Arrays:
+def fields_of(value: OutputValue) -> Arrays:
     """A plain answer is one field without a name."""
     return value.arrays() if isinstance(value, Estimate) else {"": value}
 
 
-def ragged_rows(value: Value, output: Output) -> list[Value]:
+def ragged_rows(value: OutputValue, output: Output) -> list[OutputValue]:
     """Each row as an ordinary answer of one row. Empty where `value` is ordinary itself."""
     fields = fields_of(value)
     ragged = next(filter(is_ragged, fields.values()), None)

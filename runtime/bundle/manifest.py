@@ -23,7 +23,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
-class Tensor(Record):
+class TensorSpec(Record):
     """An input or output. A word in `shape` is a dynamic axis; equal words have equal sizes."""
 
     name: str
@@ -53,7 +53,7 @@ class Tensor(Record):
             math.prod(sizes) if BATCH in self.shape and len(sizes) + 1 == len(self.shape) else None
         )
 
-    def column(self, index: int, name: str) -> Tensor:
+    def column(self, index: int, name: str) -> TensorSpec:
         """One value of each row, as an input of its own."""
         ranges = self.ranges and (self.ranges[index % len(self.ranges)],)
         return self.model_copy(update={"name": name, "shape": (BATCH,), "ranges": ranges})
@@ -62,7 +62,7 @@ class Tensor(Record):
         return f"{self.name}:{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
-class Output(Tensor):
+class Output(TensorSpec):
     task: Task | None = None
     class_axis: int | None = None
     # How the task's probabilities arise, and whether the network has already applied it.
@@ -201,7 +201,7 @@ class Manifest(Record):
     format_version: int = FORMAT_VERSION
     # SHA-256 of every other file in the bundle, by name.
     files: dict[str, str] = {}
-    inputs: tuple[Tensor, ...]
+    inputs: tuple[TensorSpec, ...]
     outputs: tuple[Output, ...]
     # The largest size of each dynamic axis that has one.
     limits: dict[str, int] = {}

@@ -72,11 +72,11 @@ def check(path: str | os.PathLike[str], allow: Iterable[str] = ()) -> CheckRepor
     """
     path, allowed = Path(path), _names(allow)
     if not os.path.isdir(path):
-        return _report(str(path), _Search(read_model(path), allowed).run(path.parent))
+        return _report(str(path), _NodeWalk(read_model(path), allowed).run(path.parent))
     found: list[Finding] = []
     for name, content in read_bundle(path).files.items():
         if name.endswith(".onnx"):
-            found += _under(name, _Search(parse_model(content, str(path / name)), allowed).run())
+            found += _under(name, _NodeWalk(parse_model(content, str(path / name)), allowed).run())
     return _report(str(path), found)
 
 
@@ -87,7 +87,7 @@ def check_graph(model: bytes | onnx.ModelProto, allow: Iterable[str] = ()) -> Ch
         model = parse_model(model, subject)
     elif not is_whole(model):
         raise BundleError("The model is not complete: it lacks a graph or its opset imports.")
-    return _report(subject, _Search(model, _names(allow)).run())
+    return _report(subject, _NodeWalk(model, _names(allow)).run())
 
 
 def _names(allow: Iterable[str]) -> frozenset[str]:
@@ -110,7 +110,7 @@ def _qualified(domain: str, name: str, overload: str = "") -> str:
     return (f"{domain}::" if domain else "") + f"{name}" + (f":{overload}" if overload else "")
 
 
-class _Search:
+class _NodeWalk:
     """One walk over a model's nodes. A function is judged at each call, with that call's values."""
 
     def __init__(self, model: onnx.ModelProto, allowed: frozenset[str]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from .growth import Growth
-from .shapes import Shape, Step, Value, operands
+from .shapes import Shape, Step, TensorFacts, operands
 
 # ONNX Runtime orders the nodes in its own way, and its arena has gaps.
 _MARGIN = 1.25
@@ -142,7 +142,7 @@ class _Products:
         return self._factors * lengths[self._axes].prod(axis=1)
 
 
-def _item_bytes(value: Value) -> int:
+def _item_bytes(value: TensorFacts) -> int:
     size = onnx.helper.tensor_dtype_to_np_dtype(value.kind).itemsize
     # The CPU computes most operators on half floats in single precision.
     return 4 if size == 2 else size

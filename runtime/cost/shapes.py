@@ -22,7 +22,7 @@ _MOST_DETECTIONS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class TensorFacts:
     kind: int
     shape: Shape
     # Known for small constants, and for what is computed from them and from sizes.
@@ -33,14 +33,14 @@ class Value:
         return math.prod(self.shape)
 
 
-_UNKNOWN = Value(onnx.TensorProto.FLOAT, ())
+_UNKNOWN = TensorFacts(onnx.TensorProto.FLOAT, ())
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     node: onnx.NodeProto
-    inputs: list[Value]
-    outputs: list[Value]
+    inputs: list[TensorFacts]
+    outputs: list[TensorFacts]
     # For a branch or a loop: the steps of its body, and how often they run.
     body: Sequence[Step] = ()
     turns: int = 1
@@ -59,7 +59,9 @@ def operands(node: onnx.NodeProto) -> Iterator[str]:
 def walk(model: onnx.ModelProto, inputs: Mapping[str, Shape]) -> list[Step]:
     """One step for each node of the main graph."""
     kinds = {value.name: value.type.tensor_type.elem_type for value in model.graph.input}
-    given = {name: Value(kinds[name], shape) for name, shape in inputs.items() if name in kinds}
+    given = {
+        name: TensorFacts(kinds[name], shape) for name, shape in inputs.items() if name in kinds
+    }
     longest = max((size for shape in inputs.values() for size in shape), default=1)
     return _Walk(model, longest).graph(model.graph, given)[0]
 
@@ -71,8 +73,8 @@ class _Walk:
         self._longest = longest
 
     def graph(
-        self, graph: onnx.GraphProto, given: Mapping[str, Value]
-    ) -> tuple[list[Step], list[Value]]:
+        self, graph: onnx.GraphProto, given: Mapping[str, TensorFacts]
+    ) -> tuple[list[Step], list[TensorFacts]]:
         values = {**given, **{tensor.name: _constant(tensor) for tensor in graph.initializer}}
         declared = {value.name: value.type for value in (*graph.value_info, *graph.output)}
         steps = []
@@ -92,7 +94,10 @@ class _Walk:
         return steps, [values.get(output.name, _UNKNOWN) for output in graph.output]
 
     def _node(
-        self, node: onnx.NodeProto, inputs: list[Value], declared: Mapping[str, onnx.TypeProto]
+        self,
+        node: onnx.NodeProto,
+        inputs: list[TensorFacts],
+        declared: Mapping[str, onnx.TypeProto],
     ) -> Step:
         named = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
         data = {name: value.data for name, value in named.items() if value.data is not None}
@@ -117,7 +122,7 @@ class _Walk:
                 blanks = {n: np.broadcast_to(0, v.shape) for n, v in named.items() if n not in data}
                 arrays = ReferenceEvaluator(node, opsets=self._opsets).run(None, data | blanks)
                 outputs = [
-                    Value(
+                    TensorFacts(
                         o.kind, np.shape(a), np.asarray(a, helper.tensor_dtype_to_np_dtype(o.kind))
                     )
                     for o, a in zip(outputs, arrays, strict=True)
@@ -127,9 +132,9 @@ class _Walk:
     def _branch(
         self,
         node: onnx.NodeProto,
-        inputs: list[Value],
+        inputs: list[TensorFacts],
         bodies: Mapping[str, onnx.GraphProto],
-        values: Mapping[str, Value],
+        values: Mapping[str, TensorFacts],
     ) -> Step:
         if (condition := inputs[0].data) is not None:
             steps, outputs = self.graph(
@@ -145,16 +150,19 @@ class _Walk:
     def _loop(
         self,
         node: onnx.NodeProto,
-        inputs: list[Value],
+        inputs: list[TensorFacts],
         body: onnx.GraphProto,
-        values: Mapping[str, Value],
+        values: Mapping[str, TensorFacts],
     ) -> Step:
         """Its first turn stands for all. With no count, it turns once for each input position."""
         given = [replace(value, data=None) for value in inputs]
         if node.op_type == "Loop":
             count, carried = inputs[0].data, len(inputs) - 2
             turns = self._longest if count is None else min(int(count.max()), self._longest)
-            given[:2] = Value(onnx.TensorProto.INT64, ()), Value(onnx.TensorProto.BOOL, ())
+            given[:2] = (
+                TensorFacts(onnx.TensorProto.INT64, ()),
+                TensorFacts(onnx.TensorProto.BOOL, ()),
+            )
         else:
             carried = len(inputs) - helper.get_node_attr_value(node, "num_scan_inputs")
             turns = next(iter(inputs[-1].shape), 1)
@@ -162,25 +170,27 @@ class _Walk:
         names = [value.name for value in body.input]
         steps, results = self.graph(body, {**values, **dict(zip(names, given, strict=False))})
         outputs = [
-            Value(value.kind, value.shape if index < carried else (turns, *value.shape))
+            TensorFacts(value.kind, value.shape if index < carried else (turns, *value.shape))
             for index, value in enumerate(results[node.op_type == "Loop" :])
         ]
         return Step(node, inputs, outputs, steps, turns)
 
 
-def _constant(tensor: onnx.TensorProto) -> Value:
+def _constant(tensor: onnx.TensorProto) -> TensorFacts:
     shape = tuple(tensor.dims)
     small = math.prod(shape) <= _FOLLOWED_VALUES and not tensor.external_data
-    return Value(tensor.data_type, shape, numpy_helper.to_array(tensor) if small else None)
+    return TensorFacts(tensor.data_type, shape, numpy_helper.to_array(tensor) if small else None)
 
 
-def _completed(found: onnx.TypeProto | None, node: onnx.NodeProto, inputs: list[Value]) -> Value:
+def _completed(
+    found: onnx.TypeProto | None, node: onnx.NodeProto, inputs: list[TensorFacts]
+) -> TensorFacts:
     """What inference found, with its gaps filled from the node's first input."""
     like = next((value for value in inputs if value.shape), _UNKNOWN)
     tensor = (found or onnx.TypeProto()).tensor_type
     kind = tensor.elem_type or like.kind
     if not tensor.HasField("shape"):
-        return Value(kind, like.shape)
+        return TensorFacts(kind, like.shape)
     sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim]
     if None not in sizes:
         gaps = []
@@ -193,18 +203,20 @@ def _completed(found: onnx.TypeProto | None, node: onnx.NodeProto, inputs: list[
     else:
         gaps = [1] * len(sizes)
         gaps[sizes.index(None)] = max(1, like.size // math.prod(filter(None, sizes)))
-    return Value(kind, tuple(gaps[i] if n is None else max(n, 0) for i, n in enumerate(sizes)))
+    return TensorFacts(
+        kind, tuple(gaps[i] if n is None else max(n, 0) for i, n in enumerate(sizes))
+    )
 
 
-def _member(node: onnx.NodeProto, inputs: list[Value]) -> Value:
+def _member(node: onnx.NodeProto, inputs: list[TensorFacts]) -> TensorFacts:
     """A sequence is known by its largest tensor."""
     whole = inputs[0]
     if node.op_type == "SequenceAt" or not whole.shape:
-        return Value(whole.kind, whole.shape)
+        return TensorFacts(whole.kind, whole.shape)
     given, shape = {a.name: a.i for a in node.attribute}, list(whole.shape)
     axis = given.get("axis", 0) % len(shape)
     if len(inputs) == 1:
         shape[axis : axis + 1] = [1] * given.get("keepdims", 1)
     elif inputs[1].data is not None:
         shape[axis] = min(shape[axis], int(inputs[1].data.max()))
-    return Value(whole.kind, tuple(shape))
+    return TensorFacts(whole.kind, tuple(shape))

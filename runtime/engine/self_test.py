@@ -6,7 +6,7 @@ from io import BytesIO
 import numpy as np
 
 from ...errors import DeviceError, DropserveError
-from ..bundle.manifest import BATCH, Manifest, Tensor
+from ..bundle.manifest import BATCH, Manifest, TensorSpec
 from ..rows import Arrays
 
 WITNESS = "witness.npz"
@@ -14,10 +14,10 @@ WITNESS = "witness.npz"
 TOLERANCE = {"fp32": 0.01, "fp16": 0.1, "int8": 0.25}
 _KEPT_VALUES = 4096
 
-type Run = Callable[[Arrays], Sequence[np.ndarray]]
+type RunGraph = Callable[[Arrays], Sequence[np.ndarray]]
 
 
-def make_witness(run: Run, manifest: Manifest, sizes: Mapping[str, int]) -> bytes | None:
+def make_witness(run: RunGraph, manifest: Manifest, sizes: Mapping[str, int]) -> bytes | None:
     """None if no made-up input gets a steady answer. Nothing of the user's example is in it."""
     random = np.random.default_rng(0)
     for low, high in ((-1, 1), (0.5, 1), (1, 1)):
@@ -69,7 +69,7 @@ def absolute_errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def _made_up(
-    spec: Tensor, sizes: Mapping[str, int], random: np.random.Generator, low: float, high: float
+    spec: TensorSpec, sizes: Mapping[str, int], random: np.random.Generator, low: float, high: float
 ) -> np.ndarray:
     shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
     if spec.dtype.startswith("float"):

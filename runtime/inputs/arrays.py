@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..bundle.manifest import Tensor
+from ..bundle.manifest import TensorSpec
 
 # NumPy's own limit.
 MAX_AXES = 64
 
 
-def wrong_input(spec: Tensor, problem: str) -> InputError:
+def wrong_input(spec: TensorSpec, problem: str) -> InputError:
     return InputError(f"Input {spec.name!r} {problem}; expected {spec}.")
 
 
-def as_array(value: Any, spec: Tensor) -> np.ndarray:
+def as_array(value: Any, spec: TensorSpec) -> np.ndarray:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
     if type(value) is list:
@@ -51,7 +51,7 @@ def _flatten(values: list[Any]) -> tuple[list[Any], set[type], list[int] | None]
     return values, kinds, None if ragged else shape
 
 
-def _check_mixture(values: list[Any], kinds: set[type], spec: Tensor) -> None:
+def _check_mixture(values: list[Any], kinds: set[type], spec: TensorSpec) -> None:
     """NumPy gives a mixed list one type, whatever that does to its values or its size."""
     if str in kinds or bytes in kinds:
         raise wrong_input(spec, "holds text")
@@ -62,7 +62,7 @@ def _check_mixture(values: list[Any], kinds: set[type], spec: Tensor) -> None:
         raise wrong_input(spec, "holds floats and numbers too large for a float to keep exact")
 
 
-def convert(value: Any, spec: Tensor) -> np.ndarray:
+def convert(value: Any, spec: TensorSpec) -> np.ndarray:
     array = as_array(value, spec)
     dtype = np.dtype(spec.dtype)
     if array.dtype.kind not in ("iuf" if dtype.kind == "f" else "biuf"):
@@ -91,7 +91,7 @@ def convert(value: Any, spec: Tensor) -> np.ndarray:
     return np.asarray(array, order="C")
 
 
-def _check_ranges(array: np.ndarray, spec: Tensor) -> None:
+def _check_ranges(array: np.ndarray, spec: TensorSpec) -> None:
     table = array.reshape(-1, len(spec.ranges))
     found = zip(spec.ranges, table.min(axis=0).tolist(), table.max(axis=0).tolist(), strict=True)
     for column, (allowed, least, most) in enumerate(found):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..bundle.manifest import BATCH, Tensor
+from ..bundle.manifest import BATCH, TensorSpec
 from .arrays import as_array, convert
 
 
@@ -33,7 +33,7 @@ def has_names(table: Any) -> bool:
     return isinstance(table, dict) or bool(column_labels(table))
 
 
-def stack_sequences(value: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray | None:
+def stack_sequences(value: Any, columns: Sequence[str], spec: TensorSpec) -> np.ndarray | None:
     """From a table of steps, or a list of those, one for each row. None for anything else."""
     tables = [as_table(value)]
     if tables[0] is None and isinstance(value, list):
@@ -47,7 +47,7 @@ def stack_sequences(value: Any, columns: Sequence[str], spec: Tensor) -> np.ndar
     return np.stack(rows)
 
 
-def stack_columns(table: Any, columns: Sequence[str], spec: Tensor) -> np.ndarray:
+def stack_columns(table: Any, columns: Sequence[str], spec: TensorSpec) -> np.ndarray:
     names = list(_labels(table, table))
     labels = [str(name) for name in names]
     if missing := [column for column in columns if labels.count(column) != 1]:
@@ -66,7 +66,7 @@ def stack_columns(table: Any, columns: Sequence[str], spec: Tensor) -> np.ndarra
     return from_columns(stack, spec)
 
 
-def from_columns(columns: Sequence[np.ndarray], spec: Tensor) -> np.ndarray:
+def from_columns(columns: Sequence[np.ndarray], spec: TensorSpec) -> np.ndarray:
     """Each row's values in the input's shape, if they fill it. The rows stay the first axis."""
     array = np.stack(columns, axis=1)
     shape = [axis if isinstance(axis, int) else -1 for axis in spec.row_shape]
@@ -75,7 +75,7 @@ def from_columns(columns: Sequence[np.ndarray], spec: Tensor) -> np.ndarray:
     return array.reshape(len(array), *shape) if fills else array
 
 
-def split_columns(names: Sequence[str], specs: Sequence[Tensor]) -> dict[str, tuple[str, ...]]:
+def split_columns(names: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, tuple[str, ...]]:
     """Deal names to the inputs in turn; empty unless there is one for each value of a row."""
     sizes, rest = [spec.row_values or 0 for spec in specs], iter(names)
     if not all(sizes) or sum(sizes) != len(names):

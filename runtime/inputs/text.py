@@ -7,7 +7,7 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from ...errors import BundleError, InputError
-from ..bundle.manifest import Tensor, TextPreprocessing
+from ..bundle.manifest import TensorSpec, TextPreprocessing
 from .padding import padded
 
 TOKENIZER = "tokenizer.json"
@@ -21,7 +21,7 @@ class TextPreprocessor:
     kind: Literal["text"] = "text"
 
     def __init__(
-        self, record: TextPreprocessing, inputs: Sequence[Tensor], files: Mapping[str, bytes]
+        self, record: TextPreprocessing, inputs: Sequence[TensorSpec], files: Mapping[str, bytes]
     ) -> None:
         self._record = record
         self._inputs = inputs

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..bundle.manifest import ImagePreprocessing, Manifest, Tensor
+from ..bundle.manifest import ImagePreprocessing, Manifest, TensorSpec
 from .arrays import convert, wrong_input
 from .padding import keep_padding
 from .tables import as_table, has_names, stack_columns, stack_sequences
@@ -52,7 +52,7 @@ def _refuse_raw_pixels(array: np.ndarray, record: ImagePreprocessing) -> None:
         )
 
 
-def _by_name(inputs: Any, specs: Sequence[Tensor]) -> Mapping[str, Any]:
+def _by_name(inputs: Any, specs: Sequence[TensorSpec]) -> Mapping[str, Any]:
     names = [spec.name for spec in specs]
     if isinstance(inputs, Mapping):
         if inputs.keys() == set(names):

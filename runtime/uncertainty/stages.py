@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from ..bundle.manifest import Tensor
+from ..bundle.manifest import TensorSpec
 from ..bundle.onnx_file import Graph
 from ..engine.device import CPU, Device
 from ..engine.session import Session
@@ -20,7 +20,7 @@ class Stages:
 
 
 def open_stages(
-    graph: Graph, specs: Sequence[Tensor], device: Device = CPU, threads: int | None = None
+    graph: Graph, specs: Sequence[TensorSpec], device: Device = CPU, threads: int | None = None
 ) -> Stages:
     model, data_inputs = graph.model, {spec.name for spec in specs}
     inputs = list(model.graph.input)

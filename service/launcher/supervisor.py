@@ -34,7 +34,7 @@ POLL_SECONDS = 0.1
 # A worker that dies before it is ready would otherwise be started again at full speed.
 RETRY_SECONDS, MAX_RETRY_SECONDS = 1.0, 30.0
 
-type Start = Callable[[int, bool], Worker]
+type StartWorker = Callable[[int, bool], Worker]
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Slot:
     def ready(self) -> bool:
         return self.worker is not None and self.worker.ready
 
-    def tend(self, start: Start, alone: bool) -> str | None:
+    def tend(self, start: StartWorker, alone: bool) -> str | None:
         """Start a worker if one is due. Where one has failed, say how."""
         if (worker := self.worker) is None:
             try:
@@ -144,7 +144,7 @@ def _start(
     return Worker(process, ours)
 
 
-def _supervise(start: Start, count: int, listener: socket.socket, banner: str) -> None:
+def _supervise(start: StartWorker, count: int, listener: socket.socket, banner: str) -> None:
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda received, _: signals.append(received))

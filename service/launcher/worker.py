@@ -62,7 +62,7 @@ def work(
     # The supervisor has refused any address that needs a key and has none.
     access = Access(settings.api_key, allow_unauthenticated=True)
     service = build_service(folders, settings, access, supervised=True, name="dropserve")
-    catalog = service.pipeline.catalog
+    catalog = service.handler.catalog
     catalog.loaded.add_done_callback(report)
     config = uvicorn.Config(
         service.to_asgi(),

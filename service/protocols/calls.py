@@ -31,13 +31,13 @@ class Reply(NamedTuple):
 
 
 @dataclass(slots=True)
-class Call:
+class InferenceRequest:
     served: Served
     inputs: Any
     options: Options | None
     top: int | None
     truncate: bool
-    encode: Callable[[Call, Answer], Reply]
+    encode: Callable[[InferenceRequest, Answer], Reply]
 
     @property
     def raw(self) -> bool:
@@ -80,10 +80,10 @@ def make_call(
     served: Served,
     inputs: Any,
     given: Mapping[str, Any],
-    encode: Callable[[Call, Answer], Reply],
+    encode: Callable[[InferenceRequest, Answer], Reply],
     *,
     sampled: bool,
-) -> Call:
+) -> InferenceRequest:
     """Check the options, before any work is done on the inputs. A null option is one left out."""
     options = None
     if sampled:
@@ -96,7 +96,7 @@ def make_call(
     top = given.get("top")
     if top is not None:
         require_classes(served.manifest, top, options)
-    return Call(served, inputs, options, top, flag(given, "truncate"), encode)
+    return InferenceRequest(served, inputs, options, top, flag(given, "truncate"), encode)
 
 
 def flag(given: Mapping[str, Any], name: str, default: bool = False) -> bool:

@@ -8,9 +8,9 @@ from ..http.bodies import decompress
 from ..http.exchange import Exchange
 from ..serving.memory import FREE_BYTES, Room
 from ..settings import MIB
-from .calls import Call
+from .calls import InferenceRequest
 
-type Decode = Callable[[Exchange, bytes], Call]
+type Decode = Callable[[Exchange, bytes], InferenceRequest]
 
 # Below these, handing work to a thread would cost more than doing it on the event loop.
 INLINE_JSON_BYTES = 32 << 10
@@ -27,20 +27,20 @@ class Decoder:
 
     async def __call__(
         self, decode: Decode, exchange: Exchange, body: bytes
-    ) -> tuple[Call, Arrays]:
+    ) -> tuple[InferenceRequest, Arrays]:
         room, threads, limits = self._room, self._threads, exchange.limits
         if encoding := exchange.headers.get(b"content-encoding"):
             size = len(body)
             body = await room.run(0, threads, decompress, body, encoding, limits)
             exchange.hold(size + len(body))
 
-        def begin(call: Call | None) -> tuple[Call, Arrays | int]:
+        def begin(call: InferenceRequest | None) -> tuple[InferenceRequest, Arrays | int]:
             """The arrays; or, where making them needs room, how much."""
             call = call or decode(exchange, body)
             need = call.admit_items(limits) if call.raw else 0
             return call, need if need > FREE_BYTES else prepare(call)
 
-        def prepare(call: Call) -> Arrays:
+        def prepare(call: InferenceRequest) -> Arrays:
             return call.prepare(lambda: exchange.closed)
 
         text = exchange.json_length(body)

@@ -12,13 +12,13 @@ from ..http.bodies import parse_form, parse_object, to_json
 from ..http.exchange import Exchange
 from ..serving.catalog import Catalog
 from ..serving.merging import Answer
-from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, Call, Reply, make_call
+from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, InferenceRequest, Reply, make_call
 
 PREDICT_FIELDS = ("inputs", "model", *PLAIN_OPTIONS)
 UNCERTAINTY_FIELDS = ("inputs", *ENSEMBLE_OPTIONS, *PREDICT_FIELDS[1:])
 
 
-def decode(catalog: Catalog, sampled: bool, exchange: Exchange, body: bytes) -> Call:
+def decode(catalog: Catalog, sampled: bool, exchange: Exchange, body: bytes) -> InferenceRequest:
     kind = exchange.content_type.lower()
     if kind.startswith(b"multipart/form-data"):
         given = _from_text(parse_form(body, exchange.content_type, exchange.limits), {})
@@ -37,7 +37,7 @@ def decode(catalog: Catalog, sampled: bool, exchange: Exchange, body: bytes) -> 
     return make_call(served, given["inputs"], given, encode, sampled=sampled)
 
 
-def encode(call: Call, answer: Answer) -> Reply:
+def encode(call: InferenceRequest, answer: Answer) -> Reply:
     origin = {"model": call.served.name, "version": call.served.version}
     return Reply(to_json({"outputs": call.results(answer), **call.ensemble(), **origin}))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...runtime.answers.estimate import FIELDS
 from ...runtime.answers.options import MAX_SEED, options_for
-from ...runtime.bundle.manifest import Tensor
+from ...runtime.bundle.manifest import TensorSpec
 from ..serving.served import Served
 from ..settings import Limits
 from .calls import ENSEMBLE_OPTIONS
@@ -168,7 +168,7 @@ def _one_of(names: list[str]) -> Schema:
     return {**_TEXT, "enum": names}
 
 
-def _array(spec: Tensor) -> Schema:
+def _array(spec: TensorSpec) -> Schema:
     kind = np.dtype(spec.dtype).kind
     schema: Schema = {"type": {"f": "number", "b": "boolean"}.get(kind, "integer")}
     if not spec.finite:

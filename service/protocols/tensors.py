@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...runtime.bundle.manifest import Tensor
+from ...runtime.bundle.manifest import TensorSpec
 from ...runtime.inputs.arrays import as_array, convert
 from ..errors import require_known
 
@@ -32,7 +32,7 @@ _LENGTH = struct.Struct("<I")
 def read_tensors(
     entries: Any,
     binary: memoryview,
-    specs: Mapping[str, Tensor],
+    specs: Mapping[str, TensorSpec],
     most_strings: int,
     content_type: str | None = None,
 ) -> dict[str, Any]:
@@ -120,7 +120,9 @@ def _describe(entry: Any) -> tuple[str, list[int], str]:
     return name, shape, datatype
 
 
-def _from_json(data: Any, name: str, shape: list[int], datatype: str, spec: Tensor | None) -> Any:
+def _from_json(
+    data: Any, name: str, shape: list[int], datatype: str, spec: TensorSpec | None
+) -> Any:
     if not isinstance(data, list | np.ndarray):
         raise _wrong(name, "must have a list as its data")
     if datatype == BYTES:
@@ -132,7 +134,7 @@ def _from_json(data: Any, name: str, shape: list[int], datatype: str, spec: Tens
     dtype = DTYPES[datatype]
     # Where the datatype is the model's own, validating the input does the conversion.
     own = spec if spec and dtype == spec.dtype else None
-    declared = own or Tensor(name=name, dtype=dtype.name, shape=tuple(shape), finite=False)
+    declared = own or TensorSpec(name=name, dtype=dtype.name, shape=tuple(shape), finite=False)
     array = as_array(data, declared)
     if array.shape not in ((math.prod(shape),), tuple(shape)):
         raise _wrong(name, f"has shape {shape}, but data of shape {list(array.shape)}")

@@ -10,14 +10,14 @@ import numpy as np
 
 from ...errors import InputError
 from ...runtime.answers.ragged import is_ragged
-from ...runtime.bundle.manifest import Tensor
+from ...runtime.bundle.manifest import TensorSpec
 from ..errors import require_known
 from ..http.bodies import parse_object, to_json
 from ..http.exchange import JSON_LENGTH, Exchange
 from ..serving.catalog import Catalog
 from ..serving.merging import Answer
 from ..serving.served import Served
-from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, Call, Reply, flag, make_call
+from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, InferenceRequest, Reply, flag, make_call
 from .tensors import DATATYPES, MAX_TENSORS, parameters_of, read_tensors, write_tensor
 
 PLATFORM = "onnx_onnxv1"
@@ -68,14 +68,14 @@ def model_config(served: Served) -> dict[str, Any]:
     return {"name": served.name, "platform": PLATFORM, "max_batch_size": 0, **sides}
 
 
-def _metadata(spec: Tensor) -> dict[str, Any]:
+def _metadata(spec: TensorSpec) -> dict[str, Any]:
     shape = [axis if isinstance(axis, int) else -1 for axis in spec.shape]
     return {"name": spec.name, "datatype": DATATYPES[np.dtype(spec.dtype)], "shape": shape}
 
 
 def decode(
     catalog: Catalog, name: str, model_version: str | None, exchange: Exchange, body: bytes
-) -> Call:
+) -> InferenceRequest:
     served = catalog.find(name, model_version)
     exchange.model = served.name
     split = exchange.json_length(body)
@@ -145,7 +145,11 @@ def _wanted(entries: Any, binary: bool, served: Served) -> dict[str, Wanted]:
 
 
 def _encode(
-    identity: dict[str, str], wanted: dict[str, Wanted], binary: bool, call: Call, answer: Answer
+    identity: dict[str, str],
+    wanted: dict[str, Wanted],
+    binary: bool,
+    call: InferenceRequest,
+    answer: Answer,
 ) -> Reply:
     arrays: dict[str, np.ndarray] = {}
     for name, value in call.results(answer).items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...runtime.answers.estimate import Estimate
 from ...runtime.answers.options import Options
-from ...runtime.bundle.manifest import Manifest, Tensor
+from ...runtime.bundle.manifest import Manifest, TensorSpec
 from ...runtime.engine.session import Stop
 from ...runtime.model import Model
 from ...runtime.rows import Arrays, count_rows, join_rows, row_index
@@ -47,6 +47,6 @@ def split_estimates(
     ]
 
 
-def _spans(requests: Sequence[Arrays], inputs: Sequence[Tensor]) -> list[slice]:
+def _spans(requests: Sequence[Arrays], inputs: Sequence[TensorSpec]) -> list[slice]:
     ends = accumulate((count_rows(arrays, inputs) for arrays in requests), initial=0)
     return [slice(start, stop) for start, stop in pairwise(ends)]

@@ -54,11 +54,11 @@ class Job:
         return self.started or not self.room or self.room.take_now(self.memory)
 
 
-type Start = Callable[[Sequence[Job], float], Steps]
+type StartSteps = Callable[[Sequence[Job], float], Steps]
 
 
 @dataclass(eq=False, slots=True)
-class Batch:
+class MergedJobs:
     jobs: list[Job]
     steps: Steps
     seconds: float = 0.0
@@ -106,12 +106,12 @@ async def _entered(job: Job) -> bool:
     return False
 
 
-class Batcher:
+class Scheduler:
     """One queue and one thread. `start` makes a batch's steps, given the work that fits in one."""
 
     def __init__(
         self,
-        start: Start,
+        start: StartSteps,
         pace: Pace,
         patience: float,
         labels: tuple[str, str],
@@ -120,7 +120,7 @@ class Batcher:
         self._on_error = on_error
         self._start, self._pace, self._patience = start, pace, patience
         self._jobs: list[Job] = []
-        self._batches: dict[Job, Batch] = {}
+        self._batches: dict[Job, MergedJobs] = {}
         self._backlog = 0
         self._task: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "-".join(labels))
@@ -172,7 +172,7 @@ class Batcher:
         self._backlog = sum(job.work for job in self._jobs)
         return bool(self._jobs)
 
-    def _gather(self, first: Job) -> Batch:
+    def _gather(self, first: Job) -> MergedJobs:
         budget = self._pace.work_in(BATCH_SECONDS)
         jobs, work = [first], first.work
         for job in self._jobs if first.key is not None else ():
@@ -181,7 +181,7 @@ class Batcher:
                 jobs.append(job)
                 work += job.work
         first.stop = Stop() if len(jobs) == 1 else None
-        batch, now = Batch(jobs, self._start(jobs, budget)), perf_counter()
+        batch, now = MergedJobs(jobs, self._start(jobs, budget)), perf_counter()
         for job in jobs:
             self._batches[job] = batch
             if not job.started:
@@ -189,7 +189,7 @@ class Batcher:
                 self._queue_seconds.observe(now - job.queued)
         return batch
 
-    def _settle(self, batch: Batch, outcome: Sequence[Answer] | Exception) -> None:
+    def _settle(self, batch: MergedJobs, outcome: Sequence[Answer] | Exception) -> None:
         if isinstance(outcome, Exception):
             if self._on_error:
                 self._on_error(outcome)

@@ -12,7 +12,7 @@ from ..settings import Settings
 from . import merging
 from .admission import Admission, Ticket
 from .memory import FREE_BYTES, Room
-from .scheduler import Batcher, Job, Pace, Start
+from .scheduler import Job, Pace, Scheduler, StartSteps
 from .warming import warm
 
 # A request that cannot be cut finer than this runs beside the others, and not among them.
@@ -36,9 +36,9 @@ class Served:
         self._settings = settings
         self.admit = Admission(model, settings, trial.inputs)
 
-        def queues(kind: str, start: Start, pace: Pace) -> tuple[Pace, Batcher, Batcher]:
+        def queues(kind: str, start: StartSteps, pace: Pace) -> tuple[Pace, Scheduler, Scheduler]:
             given = start, pace, settings.limits.seconds / 2, (name, kind), on_error
-            return pace, Batcher(*given), Batcher(*given)
+            return pace, Scheduler(*given), Scheduler(*given)
 
         # Each queue has its thread, so that no Monte Carlo job can hold up a prediction.
         self._plain = queues("predict", partial(_predict, model), trial.predicting)

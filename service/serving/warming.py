@@ -20,7 +20,7 @@ MAX_ELEMENTS = 1 << 24
 
 
 @dataclass(frozen=True)
-class Trial:
+class WarmUp:
     """One row through the model. `outputs` is empty where the network took no made-up input."""
 
     inputs: Arrays
@@ -29,7 +29,7 @@ class Trial:
     sampling: Pace
 
 
-def warm(model: Model, *, uncertainty: bool) -> Trial:
+def warm(model: Model, *, uncertainty: bool) -> WarmUp:
     inputs, outputs = _find_example(model)
     if record := model.manifest.preprocessing:
         # Pillow imports its readers when it first meets a file.
@@ -48,7 +48,7 @@ def warm(model: Model, *, uncertainty: bool) -> Trial:
             began = perf_counter()
             sampler.estimate(inputs, options)
             sampling = Pace(sampler.needs(inputs, options).work, perf_counter() - began)
-    return Trial(inputs, outputs, predicting, sampling)
+    return WarmUp(inputs, outputs, predicting, sampling)
 
 
 def _find_example(model: Model) -> tuple[Arrays, Arrays]:

@@ -16,7 +16,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ....errors import ExportError
-from ....runtime.bundle.manifest import BATCH, Tensor
+from ....runtime.bundle.manifest import BATCH, TensorSpec
 from ....runtime.rows import Arrays
 from ...graph.editing import MARKER
 from ..probe.probe import Probe
@@ -45,7 +45,7 @@ class Capture:
     guards: list[Guard]
 
 
-def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor]) -> Capture:
+def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[TensorSpec]) -> Capture:
     traced = _Traced(probe, policy, specs)
     # Unlike DYNAMIC, AUTO lets the trace finish where an axis gets fixed, so we can say where.
     dynamic = torch.export.Dim.AUTO
@@ -94,7 +94,7 @@ class _Log:
 
 
 class _Traced(nn.Module):
-    def __init__(self, probe: Probe, policy: Policy, specs: Sequence[Tensor]) -> None:
+    def __init__(self, probe: Probe, policy: Policy, specs: Sequence[TensorSpec]) -> None:
         super().__init__()
         self.network, self.policy, self.log = probe.network, policy, _Log()
         self.shapes = [spec.shape for spec in specs]
@@ -169,7 +169,7 @@ def _symbolic_len(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
             del namespace["len"]
 
 
-def _name_inputs(model: ir.Model, specs: Sequence[Tensor]) -> None:
+def _name_inputs(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
     """Give the inputs our names, and their axes our words wherever a shape mentions them."""
     words = {}
     for value, spec in zip(model.graph.inputs, specs, strict=True):

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import TensorSpec, nn
 
 from ....errors import ExportError
 from ....runtime.bundle.manifest import BATCH
-from ....runtime.bundle.manifest import Tensor as Spec
+from ....runtime.bundle.manifest import TensorSpec as Spec
 from ....runtime.rows import Arrays, take_rows
 from ...reference.comparison import Comparison
 from ...reference.trials import Trial
@@ -31,9 +31,9 @@ class _Zeroing:
 
     def __init__(self) -> None:
         self.masked = False
-        self.padded: Tensor | None = None
+        self.padded: TensorSpec | None = None
 
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
+    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: TensorSpec) -> TensorSpec:
         mask = kwargs.get("src_key_padding_mask")
         if mask is None or kwargs.get("src_mask") is not None or output.ndim != 3:
             return output

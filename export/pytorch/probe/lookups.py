@@ -114,7 +114,9 @@ class Lookups:
         np.minimum.at(bounds[:, 1], at, lowest + rows - 1)
 
 
-def with_ranges(spec: manifest.Tensor, runs: Sequence[Mapping[str, Ranges]]) -> manifest.Tensor:
+def with_ranges(
+    spec: manifest.TensorSpec, runs: Sequence[Mapping[str, Ranges]]
+) -> manifest.TensorSpec:
     """A range that differs between runs follows the inputs' sizes, and is no limit on a value."""
     first, *others = (run.get(spec.name, ()) for run in runs)
     if any(other != first for other in others):

@@ -17,7 +17,15 @@ from ....runtime.uncertainty.noise import quantiles
 from ...reference.comparison import largest_difference
 from ..python_draws.experiment import Observation, draws_that_matter
 from ..python_draws.monitor import Callee, PythonWatch, all_generators, save
-from ..python_draws.spied_run import CASTS, CONVERTERS, MAKERS, Plan, Setting, SpiedRun, TorchSide
+from ..python_draws.spied_run import (
+    CASTS,
+    CONVERTERS,
+    MAKERS,
+    ForcedTests,
+    Setting,
+    SpiedRun,
+    TorchSide,
+)
 from ..python_draws.stand_ins import standing_in
 from ..run.draws import Draw
 from ..run.forward import Run, run
@@ -25,7 +33,7 @@ from ..run.locations import Place, Places
 from ..run.network import Network
 from ..run.policy import Policy, Read
 from ..run.private_copy import all_modules
-from ..run.rewriter import Source
+from ..run.rewriter import NoiseSupplier
 from ..run.state import Snapshot
 from ..run.training_mode import answering_reads
 from .lookups import Lookups, Ranges
@@ -157,7 +165,7 @@ class Probe:
         seen: PythonWatch,
         drawn: Sequence[Draw],
         setting: Setting,
-        plan: Plan | None,
+        plan: ForcedTests | None,
         twice: bool,
         casts: bool,
     ) -> Observation:
@@ -200,7 +208,7 @@ def _moved(generators: Sequence[Any], before: Sequence[bytes]) -> list[Any]:
     return [generator for generator, old, new in states if old != new]
 
 
-def _marking(taint: Taint) -> Source:
+def _marking(taint: Taint) -> NoiseSupplier:
     def marked(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         noise = _steady_noise(draw, shape, dtype)
         taint.add_draw(draw, [noise])

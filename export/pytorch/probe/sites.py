@@ -32,7 +32,7 @@ def find_sites(
     probe: Probe, trial: Trial, comparison: Comparison, base: Policy, strip: Sequence[str]
 ) -> Sites:
     """The model must be in training mode. `base` holds what eval mode stripped."""
-    search = _Search(probe, trial, comparison, replace(base, pinned=frozenset()))
+    search = _SiteSearch(probe, trial, comparison, replace(base, pinned=frozenset()))
     lost = search.pin_what_changes_the_outputs()
     search.settle()
     names = site_names(search.trace.sites | lost)
@@ -49,7 +49,7 @@ def _resolve(strip: Sequence[str], names: dict[Place, str]) -> set[Place]:
     return {place for pattern in strip for place in matching(pattern, names)}
 
 
-class _Search:
+class _SiteSearch:
     def __init__(self, probe: Probe, trial: Trial, comparison: Comparison, policy: Policy) -> None:
         self._probe, self._trial, self._comparison = probe, trial, comparison
         self.policy = policy

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ....runtime.rows import Arrays
 from ...reference.comparison import Comparison
 from ..run.locations import Place
-from ..run.policy import Call, Outcome, Policy, Skip
+from ..run.policy import ModuleCall, Outcome, Policy, Skip
 from .probe import Probe, Trace
 
 _OTHER: dict[Outcome, Outcome] = {"a": "b", "b": "a"}
@@ -60,7 +60,7 @@ def _candidates(place: Place, kept: Trace, dropped: Trace) -> Iterator[Skip]:
     for call in reversed(outermost):
         yield Skip(call, "zeros")
         yield Skip(call, "input")
-    owners: list[Call] = [call for call, _ in full if call[0] == place.module]
+    owners: list[ModuleCall] = [call for call, _ in full if call[0] == place.module]
     if place.nth <= len(owners):
         yield Skip(owners[place.nth - 1], "zeros")
         yield Skip(owners[place.nth - 1], "input")

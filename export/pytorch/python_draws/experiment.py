@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..run.draws import Draw
-from .spied_run import Plan, Setting
+from .spied_run import ForcedTests, Setting
 
 # Up to this many combinations of answers, all are tried.
 _PATHS = 32
@@ -24,7 +24,7 @@ class Observation:
 
 
 # A pass: with a plan or with no spies; whether it follows an earlier call; whether casts are spied.
-type Observe = Callable[[Setting, Plan | None, bool, bool], Observation]
+type Observe = Callable[[Setting, ForcedTests | None, bool, bool], Observation]
 
 
 def draws_that_matter(
@@ -50,7 +50,7 @@ def _is_idle(setting: Setting, observe: Observe, casts: bool, thorough: bool) ->
     # A second call shows a draw that the first one stored.
     expected = observe(setting, None, True, False).effects
     count = 0
-    for plan in Plan(rest=False), Plan(rest=True):
+    for plan in ForcedTests(rest=False), ForcedTests(rest=True):
         seen = observe(setting, plan, True, casts)
         if seen.effects is None or seen.effects != expected:
             return False
@@ -60,22 +60,22 @@ def _is_idle(setting: Setting, observe: Observe, casts: bool, thorough: bool) ->
     if not thorough:
         return True
     expected = observe(setting, None, False, False).effects
-    waiting = deque([Plan()])
+    waiting = deque([ForcedTests()])
     for _ in range(_PATHS):
         plan = waiting.popleft()
         seen = observe(setting, plan, False, casts)
         if seen.effects != expected:
             return False
         turns = range(len(plan.first), len(seen.decisions))
-        waiting.extend(Plan((*seen.decisions[:turn], True)) for turn in turns)
+        waiting.extend(ForcedTests((*seen.decisions[:turn], True)) for turn in turns)
         if not waiting:
             return True
     plans = _each_and_every_count(count // 2)
     return all(observe(setting, plan, False, casts).effects == expected for plan in plans)
 
 
-def _each_and_every_count(tests: int) -> Iterator[Plan]:
+def _each_and_every_count(tests: int) -> Iterator[ForcedTests]:
     for turn in range(tests):
-        yield Plan((False,) * turn + (True,), rest=False)
-        yield Plan((True,) * turn + (False,), rest=True)
-        yield Plan((True,) * turn, rest=False)
+        yield ForcedTests((False,) * turn + (True,), rest=False)
+        yield ForcedTests((True,) * turn + (False,), rest=True)
+        yield ForcedTests((True,) * turn, rest=False)

@@ -37,7 +37,7 @@ _OUT_OF_TORCH = {"item", "tolist", "numpy"}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ForcedTests:
     """The answers to the first tests of a spy, and to all the rest."""
 
     first: tuple[bool, ...] = ()
@@ -59,7 +59,7 @@ class Setting:
 class SpiedRun(PythonWatch):
     """With no plan, nothing is disguised."""
 
-    def __init__(self, places: Places, setting: Setting, plan: Plan | None) -> None:
+    def __init__(self, places: Places, setting: Setting, plan: ForcedTests | None) -> None:
         super().__init__(places)
         self.active = True
         self.decisions: list[bool] = []

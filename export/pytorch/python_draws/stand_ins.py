@@ -14,7 +14,7 @@ from ..run.locations import is_users
 from .monitor import Callee
 
 # From the user's frame, the real callee and its arguments, to the result of the call.
-type Answer = Callable[[FrameType, Any, tuple[Any, ...], dict[str, Any]], Any]
+type Substitute = Callable[[FrameType, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _MODULES = ("random", "secrets", "os", "time", "datetime", "uuid", "math")
 _LIBRARIES = ("numpy", "numpy.random", "torch")
@@ -25,7 +25,7 @@ class StandIn:
 
     __slots__ = ("_answer", "_real")
 
-    def __init__(self, real: Any, answer: Answer) -> None:
+    def __init__(self, real: Any, answer: Substitute) -> None:
         self._real, self._answer = real, answer
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +46,7 @@ class StandIn:
 def standing_in(
     callees: Collection[Callee],
     namespaces: Iterable[dict[str, Any]],
-    answer: Answer,
+    answer: Substitute,
     builtins: Collection[type] = (),
 ) -> Iterator[None]:
     """Calls of `callees` go to `answer`, if they are found in those namespaces or in a library.

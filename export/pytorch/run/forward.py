@@ -14,9 +14,9 @@ from ....models.depth import computing_every_branch
 from .draws import Draw
 from .locations import Place, Places
 from .network import Network
-from .policy import Call, Policy, Read
+from .policy import ModuleCall, Policy, Read
 from .private_copy import PATH, all_modules
-from .rewriter import Rewriter, Source
+from .rewriter import NoiseSupplier, Rewriter
 from .training_mode import answering_reads
 
 # Whether the caller has torch's fast path for attention on, which `plain_torch` hides.
@@ -29,14 +29,14 @@ class Run:
     reads: list[Read] = field(default_factory=list)
     asked: dict[Place, Draw] = field(default_factory=dict)
     # Every call of a module as it begins, with the calls that it is inside.
-    calls: list[tuple[Call, tuple[Call, ...]]] = field(default_factory=list)
+    calls: list[tuple[ModuleCall, tuple[ModuleCall, ...]]] = field(default_factory=list)
 
 
 def run(
     network: Network,
     tensors: Sequence[Tensor],
     policy: Policy,
-    source: Source,
+    source: NoiseSupplier,
     places: Places,
     on_escape: Callable[[list[Tensor]], None] = lambda tensors: None,
 ) -> Run:
@@ -60,7 +60,7 @@ def _following_calls(
 ) -> Iterator[None]:
     """Record the calls, and apply each skip's gate to the call that it stands for."""
     counts: Counter[str] = Counter()
-    open_calls: list[Call] = []
+    open_calls: list[ModuleCall] = []
 
     def before(module: nn.Module, args: Any) -> None:
         path = vars(module)[PATH]

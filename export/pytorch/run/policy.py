@@ -12,14 +12,14 @@ Level = Literal["mean", "a", "b"]
 type Read = tuple[str, int]
 EVERY_READ = frozenset({("*", 0)})
 # A module's path, and which of its calls.
-type Call = tuple[str, int]
+type ModuleCall = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Skip:
     """A Python `if` as a gate: dropping is `call` giving zeros, or handing back its input."""
 
-    call: Call
+    call: ModuleCall
     gives: Literal["zeros", "input"]
 
 

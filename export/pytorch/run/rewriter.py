@@ -22,7 +22,7 @@ from .draws import Draw, mean_of
 from .locations import Place, Places
 from .policy import Policy
 
-type Source = Callable[[Draw, Sequence[int], torch.dtype], Tensor]
+type NoiseSupplier = Callable[[Draw, Sequence[int], torch.dtype], Tensor]
 
 # Written in Python around the calls that we rewrite, which a mode does not see unless it re-enters.
 _ENTERED = {
@@ -63,7 +63,7 @@ class Rewriter(TorchFunctionMode):
     def __init__(
         self,
         places: Places,
-        source: Source,
+        source: NoiseSupplier,
         policy: Policy,
         on_escape: Callable[[list[Tensor]], None] = lambda tensors: None,
     ) -> None:

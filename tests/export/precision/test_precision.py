@@ -22,7 +22,7 @@ from dropserve.export.graph import editing
 from dropserve.export.precision.agreement import prediction_changes
 from dropserve.export.precision.examples import split_examples
 from dropserve.models import train_digits
-from dropserve.runtime.bundle.manifest import Manifest, Output, Tensor
+from dropserve.runtime.bundle.manifest import Manifest, Output, TensorSpec
 
 LOWER = ["fp16", "int8"]
 
@@ -292,7 +292,9 @@ def test_a_masked_transformer_at_another_length(tmp_path, precision):
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.integers(0, 60), min_size=1, max_size=120))
 def test_no_row_is_both_calibrated_on_and_held_out(values):
-    manifest = Manifest(inputs=(Tensor(name="x", dtype="int64", shape=("batch", 1)),), outputs=())
+    manifest = Manifest(
+        inputs=(TensorSpec(name="x", dtype="int64", shape=("batch", 1)),), outputs=()
+    )
     examples = split_examples({"x": np.array(values)[:, None]}, manifest)
     seen, judged = (
         {int(value) for batch in side for value in batch["x"].flat}

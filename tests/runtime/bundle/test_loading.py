@@ -15,7 +15,7 @@ import dropserve
 from dropserve import BundleError, DeviceError, InputError, StochasticModelError
 from dropserve.export import export_model
 from dropserve.runtime.bundle.folder import read_manifest, write_manifest
-from dropserve.runtime.bundle.manifest import Tensor
+from dropserve.runtime.bundle.manifest import TensorSpec
 from dropserve.runtime.bundle.onnx_file import Graph
 from dropserve.runtime.engine import session
 from dropserve.runtime.inputs.arrays import convert
@@ -133,7 +133,7 @@ def test_a_wrong_input_is_refused_with_what_was_expected(original, inputs, probl
 @given(st.integers(-(2**70), 2**70) | st.floats(), st.sampled_from(["uint8", "int64", "bool"]))
 def test_a_whole_number_input_is_exact_or_refused(value, dtype):
     try:
-        array = convert(np.array([value]), Tensor(name="x", dtype=dtype, shape=("batch",)))
+        array = convert(np.array([value]), TensorSpec(name="x", dtype=dtype, shape=("batch",)))
     except InputError:
         return
     assert array.item() == value

@@ -17,7 +17,7 @@ import dropserve
 from dropserve import InputError
 from dropserve.runtime.answers.options import Options
 from dropserve.runtime.bundle.folder import read_bundle
-from dropserve.runtime.bundle.manifest import Manifest, Output, Tensor
+from dropserve.runtime.bundle.manifest import Manifest, Output, TensorSpec
 from dropserve.runtime.cost.estimator import Estimator
 from dropserve.runtime.engine.device import Device
 from dropserve.runtime.engine.session import Session
@@ -59,7 +59,9 @@ def estimators():
             '<ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]> '
             f"g(float[batch, a, 8] x, float[batch, b, 8] z) => (float[] y) {{ {body} {ATTEND} }}"
         )
-        inputs = [Tensor(name=n, dtype="float32", shape=("batch", a, 8)) for n, a in ("xa", "zb")]
+        inputs = [
+            TensorSpec(name=n, dtype="float32", shape=("batch", a, 8)) for n, a in ("xa", "zb")
+        ]
         output = Output(name="y", dtype="float32", shape=("batch", "c", 8))
         return Estimator(model, Manifest(inputs=inputs, outputs=[output]))
 

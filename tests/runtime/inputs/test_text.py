@@ -6,14 +6,14 @@ from hypothesis import strategies as st
 from sourcing import letter_tokenizer
 
 from dropserve import InputError
-from dropserve.runtime.bundle.manifest import Tensor, TextPreprocessing
+from dropserve.runtime.bundle.manifest import TensorSpec, TextPreprocessing
 from dropserve.runtime.inputs.text import FIELDS, TOKENIZER, TextPreprocessor
 
 LIMIT = 16
 
 
 def preparer(tokenizer, length="sequence", **fields):
-    inputs = [Tensor(name=name, dtype="int64", shape=("batch", length)) for name in FIELDS]
+    inputs = [TensorSpec(name=name, dtype="int64", shape=("batch", length)) for name in FIELDS]
     record = TextPreprocessing(max_tokens=LIMIT, pad_id=0, **fields)
     files = {TOKENIZER: tokenizer.backend_tokenizer.to_str().encode()}
     return TextPreprocessor(record, inputs, files)

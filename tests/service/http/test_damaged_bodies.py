@@ -7,7 +7,7 @@ import numpy as np
 from serving import same
 
 from dropserve import InputError
-from dropserve.runtime.bundle.manifest import Tensor
+from dropserve.runtime.bundle.manifest import TensorSpec
 from dropserve.service.http.bodies import parse_object
 from dropserve.service.http.large_json import read_with_arrays
 from dropserve.service.protocols.tensors import read_tensors
@@ -28,7 +28,7 @@ REQUESTS = [
     {"inputs": [{"a": 1, "b": [2, 3]}, {"a": 4, "b": [5, 6]}]},
     {"inputs": [{"name": "x", "shape": [2, 2], "datatype": "INT32", "data": [[1, 2], [3, 4]]}]},
 ]
-SPECS = {"x": Tensor(name="x", dtype="float32", shape=("batch",))}
+SPECS = {"x": TensorSpec(name="x", dtype="float32", shape=("batch",))}
 TENSORS = [
     ("FP32", [2, 1], np.float32([1, 2]).tobytes(), [[1], [2]], "np"),
     ("BOOL", [3], b"\0\1\1", [False, True, True], None),

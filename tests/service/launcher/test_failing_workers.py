@@ -57,7 +57,7 @@ def test_a_lost_device_fails_the_probes_and_every_request(bundle, monkeypatch):
     with TestClient(service.to_asgi()) as http, ThreadPoolExecutor(2) as pool:
         assert http.post("/predict", json=GOOD).status_code == 200
         held = [pool.submit(http.post, "/uncertainty", json=ENDLESS | {"seed": s}) for s in (0, 1)]
-        eventually(lambda: len(service.pipeline._load.exchanges) == 2 or held[1].done())
+        eventually(lambda: len(service.handler._load.exchanges) == 2 or held[1].done())
         with monkeypatch.context() as patch:
             patch.setattr(Model, "_run", lose)
             replies = [http.post("/predict", json=GOOD), *(one.result() for one in held)]

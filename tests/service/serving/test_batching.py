@@ -15,7 +15,7 @@ from dropserve.runtime.answers.options import Options
 from dropserve.service.errors import Refusal
 from dropserve.service.serving import merging, scheduler
 from dropserve.service.serving.memory import Room
-from dropserve.service.serving.scheduler import Batcher, Job, Pace
+from dropserve.service.serving.scheduler import Job, Pace, Scheduler
 from dropserve.service.serving.served import Served
 from dropserve.service.settings import Settings
 
@@ -96,7 +96,7 @@ def counting_batcher(patience, ran):
         yield
         return [{}] * len(jobs)
 
-    return Batcher(start, Pace(1e9, 1e6), patience, ("counting", "predict"))
+    return Scheduler(start, Pace(1e9, 1e6), patience, ("counting", "predict"))
 
 
 def test_batches_are_budgeted_by_work_and_a_cancelled_job_never_runs():
@@ -135,7 +135,7 @@ def test_large_jobs_take_turns_in_the_room_and_an_abandoned_one_leaves_it():
 
     async def run():
         room = Room(100)
-        queues = [Batcher(start, Pace(1e9, 1), 60, ("room", "predict")) for _ in range(2)]
+        queues = [Scheduler(start, Pace(1e9, 1), 60, ("room", "predict")) for _ in range(2)]
         sizes = [70, 60, 50, 40, 30, 20]
         jobs = [Job({}, None, None, 1, size, size, room) for size in sizes]
         for index, job in enumerate(jobs):
@@ -160,7 +160,7 @@ def test_abandoning_a_job_stops_the_run_that_it_is_in(model):
     async def run():
         failed = asyncio.Queue()
         job = Job({}, None, None, 1, 1)
-        Batcher(start, Pace(1, 1), 60, ("stop", "predict"), failed.put_nowait).submit(job)
+        Scheduler(start, Pace(1, 1), 60, ("stop", "predict"), failed.put_nowait).submit(job)
         await asyncio.to_thread(running.wait, 60)
         job.abandon()
         abandoned.set()
