@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import TensorSpec, nn
+from torch import Tensor, nn
 
 from ....errors import ExportError
-from ....runtime.bundle.manifest import BATCH
-from ....runtime.bundle.manifest import TensorSpec as Spec
+from ....runtime.bundle.manifest import BATCH, TensorSpec
 from ....runtime.rows import Arrays, take_rows
 from ...reference.comparison import Comparison
 from ...reference.trials import Trial
@@ -31,9 +30,9 @@ class _Zeroing:
 
     def __init__(self) -> None:
         self.masked = False
-        self.padded: TensorSpec | None = None
+        self.padded: Tensor | None = None
 
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: TensorSpec) -> TensorSpec:
+    def __call__(self, layer: nn.Module, args: Any, kwargs: Any, output: Tensor) -> Tensor:
         mask = kwargs.get("src_key_padding_mask")
         if mask is None or kwargs.get("src_mask") is not None or output.ndim != 3:
             return output
@@ -49,7 +48,7 @@ class _Zeroing:
 def match_fast_path(
     probe: Probe,
     policy: Policy,
-    specs: Sequence[Spec],
+    specs: Sequence[TensorSpec],
     trials: Sequence[Trial],
     comparison: Comparison,
 ) -> bool:
