@@ -22,8 +22,15 @@ def run(args: argparse.Namespace) -> None:
     if fit.mean_temperature != 1:
         found = f"Temperature {fit.mean_temperature:.3g} for the samples' mean"
     if noises := [f"{noise**0.5:.3g}" for noise in fit.noise_variance]:
-        found = f"Noise of standard deviation {', '.join(noises[:8] + ['...'] * (len(noises) > 8))}"
+        found = f"Noise of standard deviation {_first(noises)}"
+    if pairs := list(zip(fit.noise_scale, fit.noise_power, strict=True)):
+        laws = _first([f"{scale:.3g} * v^{power:.3g}" for scale, power in pairs])
+        found = f"Noise of variance {laws}, where v is the network's own"
     print(f"{found}, from {fitted.fit_rows:,} rows.")
     most = len(fit.thresholds) / LEVELS
     print(f"Thresholds for a coverage of up to {most}, from the other {fitted.threshold_rows:,}.")
     print(f"Wrote {shown(args.output)}, for {ensemble.samples} samples of seed {ensemble.seed}.")
+
+
+def _first(words: list[str]) -> str:
+    return ", ".join(words[:8] + ["..."] * (len(words) > 8))

@@ -37,7 +37,7 @@ from .metrics.answers import (
     plain_answer,
     sampled_answer,
 )
-from .metrics.fitting import conformal_thresholds, fit_noise, fit_temperature
+from .metrics.fitting import conformal_thresholds, fit_noise, fit_own_noise, fit_temperature
 
 MIN_ROWS = 30
 # The most logits, and the most scores, that are held. Beyond them, positions are sampled.
@@ -212,15 +212,19 @@ def _noise(job: _Job, chosen: np.ndarray) -> Fit:
         job.agreement.add(answer, truth := aligned(truth, answer))
         errors = truth - answer.value
         which = np.broadcast_to(np.arange(errors.shape[1]) % count, errors.shape)
-        return [errors, answer.doubts["variance"], which]
+        own = [answer.doubts["noise_variance"]] if output.own_variance else []
+        return [errors, answer.doubts["variance"], *own, which]
 
-    model = job.model(job.bundle.manifest.as_raw())
-    errors, variances, which, _ = job.gather("Noise", model, chosen, MAX_SCORES, columns)
+    model = job.model(job.bundle.manifest.model_copy(update={"calibration": None}))
+    *found, which, _ = job.gather("Noise", model, chosen, MAX_SCORES, columns)
 
     if len(np.unique(which)) < count:
         raise InputError(f"A value of {output.name!r} has too few labels to calibrate on.")
-    noises = [fit_noise(errors[which == k], variances[which == k]) for k in range(count)]
-    return Fit(noise_variance=tuple(noises))
+    by_value = ([column[which == k] for column in found] for k in range(count))
+    if output.own_variance is None:
+        return Fit(noise_variance=tuple(fit_noise(*one) for one in by_value))
+    scales, powers = zip(*(fit_own_noise(*one) for one in by_value), strict=True)
+    return Fit(noise_scale=scales, noise_power=powers)
 
 
 def _thresholds(job: _Job, model: Model, chosen: np.ndarray) -> tuple[float, ...]:

@@ -12,6 +12,7 @@ import orjson
 from ..errors import InputError
 from ..runtime.answers.finite import require_finite
 from ..runtime.answers.options import Options
+from ..runtime.answers.own_variance import split_answer
 from ..runtime.bundle.folder import read_bundle
 from ..runtime.bundle.manifest import Output
 from ..runtime.model import Model, open_bundle
@@ -110,11 +111,12 @@ def _measure(
         "samples": ensemble and ensemble.samples,
         "seed": ensemble and ensemble.seed,
         "calibrated": fit is not None,
+        "own_variance": output.own_variance is not None,
         "notes": notes,
         "sampled": None,
     } | {side: tally.measures() for side, tally in tallies.items()}
     notes += _class_notes((report["sampled"] or report["plain"]).get("classes", {}), output)
-    if strange and (ensemble or output.activation):
+    if strange and (ensemble or output.activation or output.own_variance):
         name = shown(strange.data.path.resolve().name)
         report["unfamiliar"] = {"data": name, "rows": strange.data.rows}
         found = _unfamiliar(model, strange, output, ensemble, familiar, settings)
@@ -145,8 +147,10 @@ def _class_notes(classes: dict[str, dict[str, int]], output: Output) -> Iterator
 def _answers(
     model: Model, arrays: Arrays, output: Output, ensemble: Options | None
 ) -> PredictionsByKind:
-    plain = require_finite({output.name: model.run(arrays)[output.name]}, model.manifest)
-    answers = {"plain": plain_answer(plain[output.name], output)}
+    plain = model.run(arrays)
+    require_finite({output.name: plain[output.name]}, model.manifest)
+    values, noise = split_answer(plain, output)
+    answers = {"plain": plain_answer(values, output, noise)}
     if ensemble:
         estimate = model.sample(arrays, ensemble)[output.name]
         require_finite({output.name: estimate}, model.manifest)

@@ -43,7 +43,7 @@ class Target:
 
 
 def choose_head(manifest: Manifest, name: str | None) -> Output:
-    heads = {output.name: output for output in manifest.outputs if output.task}
+    heads = {output.name: output.means() for output in manifest.outputs if output.task}
     if not heads:
         raise InputError(
             "The bundle does not say what its outputs mean. Export it with --task classification, "

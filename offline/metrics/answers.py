@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import entr
 
 from ...errors import InputError
-from ...runtime.answers.estimate import Estimate, rows_first
+from ...runtime.answers.estimate import NOISES, Estimate, rows_first
 from ...runtime.answers.labels import probabilities
 from ...runtime.bundle.manifest import Output
 from ...runtime.uncertainty.calibration import class_scores
@@ -29,7 +29,7 @@ class Predictions:
     doubts: dict[str, np.ndarray]
     # The shape of one row's positions.
     shape: tuple[int, ...]
-    # For a sampled regression: the variance that its intervals are made from.
+    # For a regression: the variance that its intervals are made from.
     variance: np.ndarray | None = None
 
 
@@ -42,7 +42,12 @@ def classes_last(array: np.ndarray, output: Output) -> np.ndarray:
     return np.moveaxis(array, (output.batch_axis, output.class_axis), (0, -1))
 
 
-def plain_answer(raw: np.ndarray, output: Output) -> Predictions:
+def plain_answer(raw: np.ndarray, output: Output, noise: np.ndarray | None = None) -> Predictions:
+    """`noise` is the variance that the network predicts for each value, if it does."""
+    if noise is not None:
+        answer, variance = _answer(raw, output), _answer(noise, output).value
+        doubts = {"predictive_variance": variance}
+        return Predictions(answer.value, doubts, answer.shape, np.maximum(variance, MIN_VARIANCE))
     if output.activation is None:
         return _answer(raw, output)
     answer = _answer(probabilities(raw, output), output)
@@ -61,7 +66,10 @@ def sampled_answer(estimate: Estimate, output: Output) -> Predictions:
     if output.activation is None:
         name = "variance" if estimate.predictive_variance is None else "predictive_variance"
         variance = np.maximum(field(name), MIN_VARIANCE)
-        return Predictions(answer.value, {"variance": field("variance")}, answer.shape, variance)
+        doubts = {"variance": field("variance")}
+        if estimate.noise_variance is not None:
+            doubts |= {name: field(name) for name in NOISES}
+        return Predictions(answer.value, doubts, answer.shape, variance)
     answer.doubts.update({name: field(name) for name in ("entropy", "mutual_information")})
     if output.activation == "sigmoid":
         answer.doubts["variance"] = field("variance")

@@ -9,9 +9,11 @@ from scipy.special import log_softmax
 
 from ...runtime.bundle.manifest import Fit
 from ...runtime.uncertainty.calibration import LEVELS
-from .answers import pick
+from .answers import MIN_VARIANCE, pick
 
 TEMPERATURES = (0.02, 50)
+# Of a network's own variance. The least makes it all but constant.
+POWERS = (0.01, 3)
 # In nats, over all rows: twenty times as likely.
 CLEARLY_LIKELIER = 3
 # A logit below this is that of a class which the network masks out.
@@ -56,14 +58,37 @@ def fit_temperature(logits: np.ndarray, truth: np.ndarray, weights: np.ndarray) 
 
 def fit_noise(errors: np.ndarray, variances: np.ndarray) -> float:
     """The variance that, added to the ensemble's, makes the errors likeliest under a normal law."""
-    squares = errors**2
-    most = max(float(squares.mean()), 1e-20)
+    return _fit_scale(errors**2, variances, np.ones(1))[0]
 
-    def loss(noise: float) -> float:
-        total = np.add(variances, noise, dtype=np.float64)
-        return np.mean(np.log(total) + squares / total)
 
-    return _minimise(loss, most * 1e-6, most * 10)[0]
+def fit_own_noise(
+    errors: np.ndarray, variances: np.ndarray, own: np.ndarray
+) -> tuple[float, float]:
+    """The same for a noise of `scale * own ** power`: its scale and power.
+
+    A network that is trained with dropout counts dropout's spread as noise, and so overstates the
+    quiet rows the most. No scale mends that, but a power does. It is one unless clearly likelier.
+    """
+    squares, own = errors**2, np.maximum(own, MIN_VARIANCE, dtype=np.float64)
+    power, loss = _minimise(lambda power: _fit_scale(squares, variances, own**power)[1], *POWERS)
+    scale, by_scale = _fit_scale(squares, variances, own)
+    if loss < by_scale - CLEARLY_LIKELIER:
+        return _fit_scale(squares, variances, own**power)[0], power
+    return scale, 1.0
+
+
+def _fit_scale(
+    squares: np.ndarray, variances: np.ndarray, noise: np.ndarray
+) -> tuple[float, float]:
+    """The likeliest multiple of `noise`, and the errors' surprise under it, in nats."""
+    most = float(np.mean(np.maximum(squares, 1e-20) / noise))
+    least = max(float(squares.mean()), 1e-20) / float(noise.mean())
+
+    def loss(scale: float) -> float:
+        total = np.add(variances, scale * noise, dtype=np.float64)
+        return np.sum(np.log(total) + squares / total) / 2
+
+    return _minimise(loss, min(least, most) * 1e-6, max(least, most) * 10)
 
 
 def conformal_thresholds(scores: np.ndarray, weights: np.ndarray) -> tuple[float, ...]:

@@ -18,6 +18,8 @@ from .class_counts import COUNTED_COVERAGE, ClassCounts
 BINS = 15
 COVERAGES = (0.5, 0.8, 0.9, 0.95, 0.99)
 CURVE_POINTS = 100
+# Intervals are parted by width into this many groups of equal size.
+WIDTH_GROUPS = 4
 # What needs all positions at once is measured on a random sample of at most this many.
 MAX_POSITIONS = 1 << 21
 # A regression with more values than this is one signal, such as an image, and has no own targets.
@@ -94,7 +96,7 @@ class Tally:
 
     def measures(self) -> Measures:
         kept = self._kept.columns()
-        found = self._classification(kept) if self._output.activation else _regression(kept)
+        found = self._classification(kept) if self._output.activation else self._values(kept)
         for name in ("conformal_coverage", "conformal_size") if self._thresholds else ():
             count = self._sums["labelled rows"]
             found[name] = {str(c): self._sums[name, c] / count for c in self._thresholds}
@@ -108,9 +110,15 @@ class Tally:
     def _name(self, index: int) -> str:
         return self._names[index] if index < len(self._names) else str(index)
 
+    def _values(self, kept: dict[str, np.ndarray]) -> Measures:
+        found = _regression(kept)
+        if "predictive" in kept:
+            found["coverage_by_width"] = _by_width(kept, self._thresholds.get(COUNTED_COVERAGE))
+        return found
+
     def _target(self, kept: dict[str, np.ndarray]) -> Measures:
         """Targets may differ in their units, and measures of them all are then the largest's."""
-        found = _regression(kept)
+        found = self._values(kept)
         for coverage, threshold in self._thresholds.items():
             reach = threshold * np.sqrt(kept["predictive"], dtype=np.float64)
             inside = abs(kept["truth"] - kept["value"]) <= reach
@@ -183,14 +191,37 @@ def _regression(kept: dict[str, np.ndarray]) -> Measures:
             str(c): np.mean(abs(errors) <= norm.interval(c)[1] * scale) for c in COVERAGES
         },
     }
-    if "variance" in kept:
-        curve = _risk_coverage(errors**2, kept["variance"])
+    for name in (name for name in ("variance", "predictive_variance") if name in kept):
+        curve = _risk_coverage(errors**2, kept[name])
         # Within each value, or else one of a larger scale would pass for a less certain one.
-        pairs = [(kept["variance"][which == k], abs(errors[which == k])) for k in np.unique(which)]
+        pairs = [(kept[name][which == k], abs(errors[which == k])) for k in np.unique(which)]
         ranked = [spearmanr(*pair).statistic for pair in pairs if all(map(np.ptp, pair))]
-        found["error_correlation"] = {"variance": np.mean(ranked) if ranked else None}
-        found["risk_coverage"] = {"variance": curve | {"risk": np.sqrt(curve["risk"])}}
+        found.setdefault("error_correlation", {})[name] = np.mean(ranked) if ranked else None
+        found.setdefault("risk_coverage", {})[name] = curve | {"risk": np.sqrt(curve["risk"])}
     return found
+
+
+def _by_width(kept: dict[str, np.ndarray], threshold: float | None) -> Measures:
+    """How often the intervals hold the truth, from the narrowest group of them to the widest.
+
+    They are the conformal ones where there is a threshold, and otherwise those of a normal law.
+    """
+    factor = norm.interval(COUNTED_COVERAGE)[1] if threshold is None else threshold
+    reach, which = factor * np.sqrt(kept["predictive"], dtype=np.float64), kept["which"]
+    # Ranked within each value, or else the groups would only tell large targets from small ones.
+    counts = np.bincount(which)
+    ranks = np.empty_like(which)
+    ranks[np.lexsort((reach, which))] = np.arange(len(which))
+    groups = (ranks - (counts.cumsum() - counts)[which]) * WIDTH_GROUPS // counts[which]
+    inside = abs(kept["truth"] - kept["value"]) <= reach
+    members = [groups == group for group in np.unique(groups)]
+    return {
+        "asked": COUNTED_COVERAGE,
+        "conformal": threshold is not None,
+        "count": [int(some.sum()) for some in members],
+        "width": [2 * reach[some].mean() for some in members],
+        "coverage": [inside[some].mean() for some in members],
+    }
 
 
 def _risk_coverage(loss: np.ndarray, doubt: np.ndarray) -> dict[str, np.ndarray]:

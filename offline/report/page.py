@@ -68,10 +68,10 @@ def _figures(report: Mapping[str, Any], sides: Mapping[str, Any]) -> list[tuple[
 
 def _risks(sides: Mapping[str, Any]) -> list[tuple[str, dict[str, Any]]]:
     """The risk-coverage curves with their titles: for each side or target, one for each doubt."""
+    owners = sides.get("sampled", sides["plain"]).get("targets", sides)
     return [
         (f"{owner}: {score_name(name)}", curve)
-        for side, found in sides.items()
-        for owner, measures in found.get("targets", {side: found}).items()
+        for owner, measures in owners.items()
         for name, curve in measures.get("risk_coverage", {}).items()
     ]
 

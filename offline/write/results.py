@@ -38,5 +38,5 @@ def value_names(manifest: Manifest) -> dict[str, tuple[str, ...]]:
     return {
         output.name: output.labels
         for output in manifest.outputs
-        if output.labels and output.row_shape == (len(set(output.labels)),)
+        if output.labels and output.means().row_shape == (len(set(output.labels)),)
     }

@@ -11,7 +11,8 @@ from ..rows import row_index
 
 MOMENTS = ("mean", "variance", "mc_error")
 ENTROPIES = ("entropy", "mutual_information")
-FIELDS = (*MOMENTS, *ENTROPIES, "predictive_variance")
+NOISES = ("noise_variance", "predictive_variance")
+FIELDS = (*MOMENTS, *ENTROPIES, *NOISES)
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Estimate:
     entropy, mutual_information: in nats, where the task has probabilities.
     samples: each sub-network's answer, sample axis first; NaN after a row met its tolerance.
     samples_used: how many samples each row took.
-    predictive_variance: `variance` plus the observation noise, in a calibrated regression.
+    noise_variance: the variance that the network itself predicts, averaged over the sub-networks.
+    predictive_variance: `variance` plus that noise or, without it, the noise of a calibration.
     prediction_set, or lower and upper: what holds the truth at the `coverage` asked for.
     """
 
@@ -38,6 +40,7 @@ class Estimate:
     prediction_set: np.ndarray | None = None
     lower: np.ndarray | None = None
     upper: np.ndarray | None = None
+    noise_variance: np.ndarray | None = None
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The fields that are present, by name."""

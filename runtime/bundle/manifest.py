@@ -9,6 +9,7 @@ FORMAT_VERSION = 3
 BATCH = "batch"
 
 Task = Literal["classification", "multilabel", "regression"]
+VarianceForm = Literal["variance", "log_variance", "std", "log_std"]
 Precision = Literal["fp32", "fp16", "int8"]
 # The columns of the only input, or of several by their names.
 type Columns = tuple[str, ...] | dict[str, tuple[str, ...]]
@@ -62,6 +63,17 @@ class TensorSpec(Record):
         return f"{self.name}:{self.dtype}[{','.join(map(str, self.shape))}]"
 
 
+class OwnVariance(Record):
+    """Where a network gives the variance that it predicts for an output's values."""
+
+    form: VarianceForm
+    # Another output, with one variance for all the values along `shared_axes`.
+    output: str | None = None
+    shared_axes: tuple[int, ...] = ()
+    # Or the output itself, in the second half of this axis.
+    halved_axis: int | None = None
+
+
 class Output(TensorSpec):
     task: Task | None = None
     class_axis: int | None = None
@@ -69,6 +81,14 @@ class Output(TensorSpec):
     activation: Literal["softmax", "sigmoid"] | None = None
     activated: bool = False
     labels: tuple[str, ...] | None = None
+    own_variance: OwnVariance | None = _omitted_at(None)
+
+    def means(self) -> Output:
+        """The output as its estimate has it: without a half that holds variances."""
+        if self.own_variance is None or (axis := self.own_variance.halved_axis) is None:
+            return self
+        shape = tuple(int(size) // 2 if a == axis else size for a, size in enumerate(self.shape))
+        return self.model_copy(update={"shape": shape})
 
     @property
     def is_binary(self) -> bool:
@@ -185,6 +205,9 @@ class Fit(Record):
     mean_temperature: float = _omitted_at(1.0)
     # For regression: one for each value of a row, or one for them all.
     noise_variance: tuple[float, ...] = ()
+    # In its place, where the network predicts a variance: the noise is `scale * variance ** power`.
+    noise_scale: tuple[float, ...] = _omitted_at(())
+    noise_power: tuple[float, ...] = _omitted_at(())
     # The conformal score that gives each coverage from 0.001, in steps of 0.001.
     thresholds: tuple[float, ...] = ()
 
@@ -244,9 +267,10 @@ class Manifest(Record):
     @property
     def sampled_outputs(self) -> list[Output]:
         """The outputs that have an `Estimate`. A mean of class indices would say nothing."""
-        return [output for output in self.outputs if output.dtype.startswith("float")]
+        return [output.means() for output in self.outputs if output.dtype.startswith("float")]
 
     def as_raw(self) -> Manifest:
         """The same bundle, with estimates of what its network returns."""
-        outputs = tuple(output.model_copy(update={"activation": None}) for output in self.outputs)
+        raw = {"activation": None, "own_variance": None}
+        outputs = tuple(output.model_copy(update=raw) for output in self.outputs)
         return self.model_copy(update={"outputs": outputs, "calibration": None})

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import InputError
-from ..answers.estimate import Estimate
+from ..answers.estimate import NOISES, Estimate
 from ..answers.options import Options
 from ..bundle.manifest import Fit, Manifest, Output
 from .statistics import Accumulator
@@ -32,10 +32,16 @@ def require_fitted(manifest: Manifest, options: Options) -> None:
     """Refuse a request that the bundle's calibration, or its lack of one, cannot answer."""
     calibration = manifest.calibration
     fits = list(calibration.outputs.values()) if calibration else []
-    if "predictive_variance" in (options.fields or ()) and not any(f.noise_variance for f in fits):
-        raise InputError(
-            "predictive_variance needs a regression bundle from `dropserve calibrate`."
-        )
+    noises = [name for name in options.fields or () if name in NOISES]
+    if noises and not any(output.own_variance for output in manifest.outputs):
+        need = "a network that predicts its own variance, exported with --variance."
+        if "noise_variance" in noises:
+            raise InputError(f"noise_variance needs {need}")
+        if not any(fit.noise_variance for fit in fits):
+            raise InputError(
+                "predictive_variance needs a regression bundle from `dropserve calibrate`, "
+                f"or {need}"
+            )
     if calibration is None:
         if options.coverage is not None:
             raise InputError("coverage needs a calibrated bundle. `dropserve calibrate` makes one.")
@@ -57,23 +63,35 @@ def calibrated(
     sums: Accumulator, wanted: Collection[str], output: Output, fit: Fit, coverage: float | None
 ) -> Estimate:
     """The estimate of `sums`, with the fields that a calibration adds."""
-    estimate = sums.estimate({*wanted, "mean", "variance"}, fit.mean_temperature)
+    needed = ("mean", "variance", *NOISES)
+    estimate = sums.estimate({*wanted, *needed}, fit.mean_temperature)
     mean, variance = estimate.mean, estimate.variance
     assert mean is not None
     assert variance is not None
     threshold = None if coverage is None else threshold_for(fit, coverage)
     if output.activation is None:
-        shape = [size if isinstance(size, int) else 1 for size in output.shape]
-        noise = np.array(fit.noise_variance, variance.dtype)
-        total = variance + noise.reshape(shape if noise.size > 1 else ())
+        if estimate.noise_variance is None:
+            noise = _by_value(fit.noise_variance, output).astype(variance.dtype)
+        else:
+            scale, power = _by_value(fit.noise_scale, output), _by_value(fit.noise_power, output)
+            with np.errstate(over="ignore"):
+                noise = (scale * estimate.noise_variance**power).astype(variance.dtype)
+            estimate = replace(estimate, noise_variance=noise)
+        total = variance + noise
         estimate = replace(estimate, predictive_variance=total)
         if threshold is not None:
             reach = threshold * np.sqrt(total)
             estimate = replace(estimate, lower=mean - reach, upper=mean + reach)
     elif threshold is not None:
         estimate = replace(estimate, prediction_set=class_scores(mean, output) <= threshold)
-    unwanted = [name for name in ("mean", "variance", "predictive_variance") if name not in wanted]
+    unwanted = [name for name in needed if name not in wanted]
     return replace(estimate, **dict.fromkeys(unwanted))  # type: ignore[arg-type]
+
+
+def _by_value(fitted: tuple[float, ...], output: Output) -> np.ndarray:
+    """One number for each value of a row, or one for them all, ready to broadcast."""
+    shape = [size if isinstance(size, int) else 1 for size in output.shape]
+    return np.array(fitted, np.float64).reshape(shape if len(fitted) > 1 else [1] * len(shape))
 
 
 def class_scores(mean: np.ndarray, output: Output) -> np.ndarray:

@@ -1,26 +1,46 @@
 """A small graph that reduces one chunk's outputs where they lie, so that only moments leave."""
 
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
 import onnx.parser
 
-from ..bundle.manifest import Output
+from ..answers.own_variance import FORMS, aligned_shape
+from ..bundle.manifest import Output, OwnVariance
 from ..bundle.onnx_file import Graph
+from .statistics import Piece
+
+# Each piece of an output, with what its reduction graph is fed.
+type Parts = Iterator[tuple[Piece, dict[str, Any]]]
+
+_TYPES = {"float16": "float16", "float32": "float", "float64": "double"}
 
 
 def reduction_graph(
-    output: Output, *, entropy: bool, samples: bool, temperature: float = 1.0
+    output: Output,
+    *,
+    entropy: bool,
+    samples: bool,
+    temperature: float = 1.0,
+    beside_dtype: str | None = None,
 ) -> Graph:
     """From `raw` [paths, *output] and `weights` [1, paths], which sum to one, to flat moments.
 
     They are taken about the first path, which keeps their precision for outputs far from zero.
+    Where another output holds this one's variance, that comes in as `beside`, of `beside_dtype`.
     """
     kind = "double" if output.dtype == "float64" else "float"
-    raw = {"float16": "float16", "float64": "double"}.get(output.dtype, "float")
+    shape = ",".join("?" * (len(output.shape) + 1))
+    inputs = [f"{_TYPES[output.dtype]}[{shape}] raw", "float[1,?] weights"]
+    inputs += [f"{_TYPES[beside_dtype]}[] beside"] if beside_dtype else []
+    own = output.own_variance
     results = ["first", "shift", "spread"]
     body = f"""
         zero = Constant <value = int64 {{0}}> ()
         one = Constant <value = {kind} {{1}}> ()
         tiny = Constant <value = {kind} {{1e-37}}> ()
-        {_tempered(output, kind, temperature)}
+        {_parted(own, len(output.shape)) if own else _tempered(output, kind, temperature)}
         w = CastLike(weights, one)
         {_activation(output, output.activated and temperature == 1)}
         first = Gather(p, zero)
@@ -34,15 +54,56 @@ def reduction_graph(
     if entropy:
         body += f"{_negative_entropy(output)} terms = Flatten(h) certainty = MatMul(w, terms)"
         results.append("certainty")
+    if own:
+        body += f"{_as_variance(own)} each = Flatten(variance) own = MatMul(w, each)"
+        results.append("own")
     if samples:
         results.append("p")
-    shape = ",".join("?" * (len(output.shape) + 1))
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["": 20]>
-        reduce ({raw}[{shape}] raw, float[1,?] weights)
+        reduce ({", ".join(inputs)})
             => ({", ".join(f"{kind}[] {name}" for name in results)}) {{ {body} }}"""
     )
     return Graph(model)
+
+
+def in_pieces(feeds: dict[str, Any], output: Output, cuts: Sequence[Piece]) -> Parts:
+    """A single piece stays on its device."""
+    if len(cuts) == 1:
+        yield cuts[0], feeds
+        return
+    raw = feeds["raw"].numpy()
+    beside, shared = None, output.own_variance.shared_axes if output.own_variance else ()
+    if "beside" in feeds:
+        beside = feeds["beside"].numpy().reshape(len(raw), *aligned_shape(raw.shape[1:], shared))
+    for piece in cuts:
+        part = {"raw": np.ascontiguousarray(raw[:, *piece])}
+        if beside is not None:
+            own = [slice(None) if axis in shared else cut for axis, cut in enumerate(piece)]
+            part["beside"] = np.ascontiguousarray(beside[:, *own])
+        yield piece, part
+
+
+def _parted(own: OwnVariance, rank: int) -> str:
+    """`x`, the means, and `given`: for each of them, the variance in the network's form."""
+    if own.halved_axis is not None:
+        return f"""both = CastLike(raw, one)
+            x, given = Split <axis = {own.halved_axis + 1}, num_outputs = 2> (both)"""
+    shared = ",".join(str(int(axis in own.shared_axes)) for axis in range(-1, rank))
+    return f"""
+        x = CastLike(raw, one) cast = CastLike(beside, one) sizes = Shape(x)
+        shared = Constant <value = int64[{rank + 1}] {{{shared}}}> ()
+        unit = Constant <value = int64 {{1}}> ()
+        spare = Sub(sizes, unit) less = Mul(spare, shared) aligned = Sub(sizes, less)
+        few = Reshape(cast, aligned) given = Expand(few, sizes)
+    """
+
+
+def _as_variance(own: OwnVariance) -> str:
+    logarithm, power = FORMS[own.form]
+    # The root turns a negative variance into NaN, which is then refused.
+    value = "value = Exp(given) " if logarithm else "root = Sqrt(given) value = Mul(root, root) "
+    return value + ("variance = Mul(value, value)" if power == 2 else "variance = Identity(value)")
 
 
 def _tempered(output: Output, kind: str, temperature: float) -> str:

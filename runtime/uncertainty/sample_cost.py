@@ -7,8 +7,9 @@ from functools import lru_cache, partial
 
 import onnx
 
-from ..answers.estimate import ENTROPIES, MOMENTS, count_values
+from ..answers.estimate import ENTROPIES, MOMENTS, NOISES, count_values
 from ..answers.options import Options
+from ..answers.own_variance import mean_shape
 from ..bundle.manifest import Manifest, Output
 from ..cost.estimator import Estimator
 from ..cost.ledger import Cost
@@ -49,6 +50,7 @@ class SampleEstimator:
         sites = manifest.sampler.sites
         self._manifest, self._outputs = manifest, manifest.sampled_outputs
         self._in_pieces = in_pieces
+        self._noisy = any(output.own_variance for output in self._outputs)
         feeds = plan(Ensemble(sites, 2, seed=0), range(2), budget=0)[0].feeds
         splits: list[dict[str, Shape]] = [{} for _ in range(split_count(sites))]
         for k in range(len(sites)):
@@ -69,11 +71,13 @@ class SampleEstimator:
         kept = options.samples * options.return_samples
         # A calibration derives its fields from whole copies of the mean and the variance.
         copies = 4 * bool(self._manifest.calibration)
-        return cost.values * (8 + 8 * self.keeps_spread(options) + 4 * (kept + copies))
+        return cost.values * (
+            8 * (1 + self.keeps_spread(options) + self._noisy) + 4 * (kept + copies)
+        )
 
     def needs(self, arrays: Arrays, options: Options, rows: int) -> Needs:
         cost = self(arrays)
-        graph, wanted = cost.graph, options.fields or (*MOMENTS, *ENTROPIES)
+        graph, wanted = cost.graph, options.fields or (*MOMENTS, *ENTROPIES, *NOISES * self._noisy)
         values = sum(
             map(partial(count_values, wanted=wanted), self._outputs, cost.shapes, strict=True)
         )
@@ -88,11 +92,15 @@ class SampleEstimator:
         return Needs(memory, graph.work, rows * work, rows * values)
 
     def _path_cost(self, graph: Cost) -> PathCost:
-        named = dict(zip(self._manifest.outputs, graph.outputs, strict=True))
         # The paths are the first axis of each output.
-        shapes = [_declared(output, named[output][1:]) for output in self._outputs]
+        named = {
+            output.name: tuple(mean_shape(output, _declared(output, shape[1:])))
+            for output, shape in zip(self._manifest.outputs, graph.outputs, strict=True)
+        }
+        shapes = [named[output.name] for output in self._outputs]
         sizes = [*map(math.prod, shapes)]
         reduced = min(max(sizes), PIECE_VALUES) if self._in_pieces else max(sizes)
+        reduced *= 1 + self._noisy
         *early, last = graph.stretches[1:]
         # Rounded up to half an octave, so that inputs of similar sizes share a cached plan.
         widths = [

@@ -14,6 +14,7 @@ from cachetools import LRUCache, cached
 from ...errors import DeviceError, InputError
 from ..answers.estimate import ENTROPIES, FIELDS, Estimate, join_estimates
 from ..answers.options import Options, options_for
+from ..answers.own_variance import mean_shape
 from ..bundle.manifest import Manifest
 from ..engine.budgets import (
     CAPTURED,
@@ -33,7 +34,7 @@ from .calibration import calibrated, fit_of, require_fitted, temperature_of
 from .noise import BLOCK, Ensemble
 from .plan import Chunk, padded_paths, plan, spans
 from .rare_drops import too_few_samples, unseen_risk, varied_gates, varies
-from .reduction import reduction_graph
+from .reduction import Parts, in_pieces, reduction_graph
 from .sample_cost import PathCost, SampleEstimator
 from .stages import Stages
 from .statistics import Accumulator, Piece, pieces
@@ -49,13 +50,11 @@ def _plan_bytes(chunks: list[Chunk]) -> int:
 
 
 def _reduced(
-    reducer: Session, raw: Any, cuts: list[Piece], chunk: Chunk, stop: Stop | None
+    reducer: Session, parts: Parts, chunk: Chunk, stop: Stop | None
 ) -> Iterator[tuple[Piece, dict[str, np.ndarray]]]:
     weights = (chunk.counts / len(chunk.samples)).astype(np.float32)[None]
-    whole = raw.numpy() if len(cuts) > 1 else None
-    for piece in cuts:
-        part = raw if whole is None else np.ascontiguousarray(whole[:, *piece])
-        moments = reducer.run_bound({"raw": part, "weights": weights}, stop, to_host=True)
+    for piece, feeds in parts:
+        moments = reducer.run_bound(feeds | {"weights": weights}, stop, to_host=True)
         yield piece, {name: value.numpy() for name, value in moments.items()}
 
 
@@ -78,8 +77,14 @@ class MonteCarlo:
         self._in_pieces = stages.rest.device.kind == "cpu"
         self._cost = SampleEstimator(stages.model, manifest, in_pieces=self._in_pieces)
         self._reducers: list[Session] = []
-        names = dict(zip(manifest.outputs, stages.rest.outputs, strict=True))
-        self._graph_names = [names[output] for output in self._outputs]
+        names = dict(zip((o.name for o in manifest.outputs), stages.rest.outputs, strict=True))
+        dtypes = {output.name: output.dtype for output in manifest.outputs}
+        beside = [o.own_variance.output if o.own_variance else None for o in self._outputs]
+        # For each output: which of the sampler's outputs feeds each input of its reduction.
+        self._sources = [
+            {"raw": names[output.name]} | ({"beside": names[other]} if other else {})
+            for output, other in zip(self._outputs, beside, strict=True)
+        ]
 
         @cached(
             LRUCache(PLAN_CACHE_BYTES, _plan_bytes),
@@ -94,8 +99,10 @@ class MonteCarlo:
         @cache
         def reducer(index: int, entropy: bool, samples: bool) -> Session:
             output = self._outputs[index]
-            heat = temperature_of(manifest, output)
-            graph = reduction_graph(output, entropy=entropy, samples=samples, temperature=heat)
+            heat, kind = temperature_of(manifest, output), dtypes.get(beside[index] or "")
+            graph = reduction_graph(
+                output, entropy=entropy, samples=samples, temperature=heat, beside_dtype=kind
+            )
             device = replace(stages.rest.device, coarse=False, captures=False)
             self._reducers.append(session := Session(graph, device, threads))
             return session
@@ -194,12 +201,15 @@ class MonteCarlo:
         prefixes: dict[bytes, dict[str, Any]] = {}
         for ensemble in ensembles:
             for chunk, some, raw in self._runs(ensemble, arrays, rows, prefixes, cost, stop):
-                for index, name in enumerate(self._graph_names):
-                    shape = raw[name].shape()[1:]
-                    cuts = pieces(self._outputs[index], shape) if self._in_pieces else [()]
-                    # Taken out, so that it is not held while the next run makes its own.
-                    reduced = _reduced(reducers[index], raw.pop(name), cuts, chunk, stop)
+                for index, output in enumerate(self._outputs):
+                    feeds = {feed: raw[name] for feed, name in self._sources[index].items()}
+                    shape = mean_shape(output, feeds["raw"].shape()[1:])
+                    cuts = pieces(output, shape) if self._in_pieces else [()]
+                    reduced = _reduced(reducers[index], in_pieces(feeds, output, cuts), chunk, stop)
                     sums[index].add(reduced, shape, chunk, some, drawn)
+                    feeds.clear()
+                # So that no output is held while the next run makes its own.
+                raw.clear()
                 yield
             drawn += ensemble.samples
             if options.tolerance is None or drawn == options.samples:

@@ -19,7 +19,8 @@ type Piece = tuple[Any, ...]
 
 def pieces(output: Output, shape: Sequence[int]) -> list[Piece]:
     """Indices that cover an output of that shape, and part neither its rows nor its classes."""
-    free = [a for a in range(len(shape)) if a not in (output.batch_axis, output.class_axis)]
+    halved = output.own_variance and output.own_variance.halved_axis
+    free = [a for a in range(len(shape)) if a not in (output.batch_axis, output.class_axis, halved)]
     values = math.prod(size for a, size in enumerate(shape) if a != output.batch_axis)
     if values <= PIECE_VALUES or not free:
         return [()]
@@ -66,7 +67,10 @@ class Accumulator:
                 gap = new["mean"] - sums["mean"][at]
                 new["variance"] = new["variance"] + (1 - share) * gap * gap
             for name, value in new.items():
-                if before:
+                if before and name == "noise_variance":
+                    # It may have overflowed, and infinity less infinity would set off a warning.
+                    sums[name][at] = (1 - share) * sums[name][at] + share * value
+                elif before:
                     sums[name][at] += share * (value - sums[name][at])
                 else:
                     sums[name][at] = value
@@ -103,6 +107,8 @@ class Accumulator:
         new = {"mean": first.astype(np.float64) + reduced["shift"].reshape(first.shape)}
         if self._spread:
             new["variance"] = reduced["spread"].reshape(first.shape)
+        if "own" in reduced:
+            new["noise_variance"] = reduced["own"].reshape(first.shape)
         if "certainty" in reduced:
             new["noise"] = -reduced["certainty"].reshape(self._entropy_shape(first.shape))
         return new
@@ -126,6 +132,8 @@ class Accumulator:
         found = {name: whole[*piece, ...] for name, whole in self._sums.items()}
         if "mc_error" in wanted:
             found["mc_error"] = self._mc_error(found["variance"])
+        if "predictive_variance" in wanted and "noise_variance" in found:
+            found["predictive_variance"] = found["variance"] + found["noise_variance"]
         if "noise" in found:
             found["entropy"] = self._entropy(found["mean"])
             found["mutual_information"] = np.maximum(found["entropy"] - found["noise"], 0)
