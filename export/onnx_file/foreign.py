@@ -1,6 +1,6 @@
-"""Someone else's ONNX file as the origin of a bundle: its `Dropout` nodes are the sites."""
+"""Someone else's ONNX file as the original of a bundle: its `Dropout` nodes are the sites."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from ...errors import ExportError, StochasticModelError, UncertaintyUnavailableError
-from ...runtime.bundle.manifest import BATCH, Noise, Site, TensorSpec
+from ...runtime.bundle.manifest import BATCH, Noise, Site
 from ...runtime.check.graph_check import check
 from ...runtime.rows import Arrays
 from ..graph.editing import (
@@ -19,86 +19,89 @@ from ..graph.editing import (
     constant_of,
     new_node,
     open_session,
+    tidy,
     upgraded,
 )
+from ..options import InterfaceOptions, SamplingOptions
 from ..reference.comparison import Comparison
-from ..reference.origin import Given, Marked, Plain, UnknownSiteError
+from ..reference.original import Given, Marked, Marking, Original, Plain, UnknownSiteError
 from ..reference.trials import Trials
 from .foreign_interface import by_input, free_batch, read_interface, reference_of
 
 type Shapes = Callable[[Arrays], list[list[int]]]
 
 
-class OnnxOrigin:
-    reference = "the original file"
-    rate_hint = "An export in eval mode leaves dropout out, so give dropserve the torch model."
+def read_onnx(path: Path, interface: InterfaceOptions, sampling: SamplingOptions) -> Original:
+    if interface.input_scaler is not None or interface.target_scaler is not None:
+        raise ExportError("Scalers can be folded into a torch model, but not an ONNX file.")
+    source, limits = _load(path), dict(interface.limits)
+    example, inputs, rows = read_interface(source, interface.example, interface.specs, limits)
+    stripped = _named(source, sampling.strip)
 
-    def __init__(
-        self,
-        path: Path,
-        example: Any,
-        specs: Sequence[TensorSpec],
-        limits: Mapping[str, int],
-        strip: Sequence[str],
-    ) -> None:
-        self.notes: list[str] = []
-        self._model = _load(path)
-        self._source, self._limits = path.name, dict(limits)
-        self.example, self._inputs, self._rows = read_interface(self._model, example, specs, limits)
-        self.given = by_input(list(self.example), example)
-        names = [str(node.name) for node in _dropouts(self._model) if _rate(node) != 0]
-        for pattern in strip:
-            if not any(fnmatchcase(name, pattern) for name in names):
-                raise UnknownSiteError(pattern, names)
-        self.stripped = [name for name in names if any(fnmatchcase(name, p) for p in strip)]
+    model = source.clone()
+    for node in _dropouts(model):
+        _remove(node)
+    trials = Trials(example, inputs, limits, reference_of(model, inputs, rows)).standard()
+    free_batch(model, inputs, rows)
+    tidy(model, list(trials[0].expected))
+    plain = Plain(model, inputs, limits, trials, Comparison([trial.expected for trial in trials]))
+    return Original(
+        name="the original file",
+        plain=plain,
+        example=example,
+        given=by_input(list(example), interface.example),
+        stripped=stripped,
+        mark_sites=lambda: Marking(_marked(source, plain, rows, stripped, path.name)),
+        rate_hint="An export in eval mode leaves dropout out, so give dropserve the torch model.",
+    )
 
-    def plain(self) -> Plain:
-        model = self._model.clone()
-        for node in _dropouts(model):
+
+def _named(model: ir.Model, patterns: Sequence[str]) -> tuple[str, ...]:
+    names = [str(node.name) for node in _dropouts(model) if _rate(node) != 0]
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise UnknownSiteError(pattern, names)
+    return tuple(name for name in names if any(fnmatchcase(name, p) for p in patterns))
+
+
+def _marked(
+    source: ir.Model, plain: Plain, rows: int | None, stripped: Sequence[str], file: str
+) -> Marked | None:
+    model = source.clone()
+    for node in _dropouts(model):
+        if node.name in stripped or _rate(node) == 0:
             _remove(node)
-        reference = reference_of(model, self._inputs, self._rows)
-        trials = Trials(self.example, self._inputs, self._limits, reference).standard()
-        free_batch(model, self._inputs, self._rows)
-        comparison = Comparison([trial.expected for trial in trials])
-        return Plain(model, self._inputs, self._limits, trials, comparison)
+        elif node.graph is not model.graph or (_rate(node) or 1) == 1:
+            raise UncertaintyUnavailableError(
+                f"Dropout {node.name} lies in a subgraph, or has no constant ratio below 1. "
+                f"Export with --strip {node.name} to sample the other sites alone."
+            )
+    if not _dropouts(model):
+        return None
+    free_batch(model, plain.inputs, rows)
+    model = _upgraded(model)
+    passes.ShapeInferencePass(strict_mode=False)(model)
+    dynamic = any(isinstance(n, str) and n != BATCH for s in plain.inputs for n in s.shape)
+    shapes = _shape_reader(model)
+    nodes = _dropouts(model)
+    sites = [_site(node, file) for node in nodes]
+    replay = _replay(model, shapes, list(plain.trials[0].expected))
+    for index, (node, shape) in enumerate(zip(nodes, shapes(plain.trials[0].inputs), strict=True)):
+        known = getattr(node.inputs[0], "shape", None) or [None] * len(shape)
+        axes = [int(dynamic and not isinstance(n, int) and str(n) != BATCH) for n in known]
+        size = new_node("Shape", node.inputs[:1])
+        attributes: dict[str, Any] = {"site": index, "dynamic": axes or [0]}
+        marker = ir.node(MARKER[1], size.outputs, attributes, domain=MARKER[0])
+        model.graph.insert_before(node, [size, marker])
+        _multiply(node, marker.outputs[0])
+    passes.NameFixPass()(model)
+    return Marked(model, sites, {site.name: 1.0 for site in sites}, replay)
 
-    def marked(self, plain: Plain) -> Marked | None:
-        model = self._model.clone()
-        for node in _dropouts(model):
-            if node.name in self.stripped or _rate(node) == 0:
-                _remove(node)
-            elif node.graph is not model.graph or (_rate(node) or 1) == 1:
-                raise UncertaintyUnavailableError(
-                    f"Dropout {node.name} lies in a subgraph, or has no constant ratio below 1. "
-                    f"Export with --strip {node.name} to sample the other sites alone."
-                )
-        if not _dropouts(model):
-            return None
-        free_batch(model, self._inputs, self._rows)
-        model = _upgraded(model)
-        passes.ShapeInferencePass(strict_mode=False)(model)
-        dynamic = any(isinstance(n, str) and n != BATCH for s in self._inputs for n in s.shape)
-        shapes = _shape_reader(model)
-        nodes = _dropouts(model)
-        sites = [self._site(node) for node in nodes]
-        replay = _replay(model, shapes, list(plain.trials[0].expected))
-        for index, (node, shape) in enumerate(
-            zip(nodes, shapes(plain.trials[0].inputs), strict=True)
-        ):
-            known = getattr(node.inputs[0], "shape", None) or [None] * len(shape)
-            axes = [int(dynamic and not isinstance(n, int) and str(n) != BATCH) for n in known]
-            size = new_node("Shape", node.inputs[:1])
-            attributes: dict[str, Any] = {"site": index, "dynamic": axes or [0]}
-            marker = ir.node(MARKER[1], size.outputs, attributes, domain=MARKER[0])
-            model.graph.insert_before(node, [size, marker])
-            _multiply(node, marker.outputs[0])
-        passes.NameFixPass()(model)
-        return Marked(model, sites, {site.name: 1.0 for site in sites}, replay)
 
-    def _site(self, node: ir.Node) -> Site:
-        rate = _rate(node) or 0
-        noise = Noise(law="bernoulli", a=0, b=1 / (1 - rate), rate=rate)
-        return Site(name=str(node.name), operator="dropout", source=self._source, noise=noise)
+def _site(node: ir.Node, file: str) -> Site:
+    rate = _rate(node) or 0
+    noise = Noise(law="bernoulli", a=0, b=1 / (1 - rate), rate=rate)
+    return Site(name=str(node.name), operator="dropout", source=file, noise=noise)
 
 
 def _load(path: Path) -> ir.Model:

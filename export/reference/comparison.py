@@ -1,6 +1,7 @@
 """Decide whether two sets of outputs differ by more than rounding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 
 import numpy as np
 
@@ -31,13 +32,17 @@ class Comparison:
     def __init__(self, answers: Sequence[Arrays], rounding: Rounding = lambda inputs: {}) -> None:
         self._rounding = rounding
         self._scales = {name: _scale([one[name] for one in answers]) for name in answers[0]}
-        # An absolute error that an output's last operator is known to have.
-        self.floors: dict[str, float] = {}
+        self._floors: Mapping[str, float] = {}
+
+    def with_floors(self, floors: Mapping[str, float]) -> Comparison:
+        """Also allow the absolute error that an output's last operator is known to have."""
+        other = copy(self)
+        other._floors = floors
+        return other
 
     def widened(self, answers: Sequence[Arrays]) -> Comparison:
         """For answers under noise, which can outgrow the plain network's range."""
-        wider = Comparison(answers, self._rounding)
-        wider.floors = self.floors
+        wider = Comparison(answers, self._rounding).with_floors(self._floors)
         for name, scale in wider._scales.items():
             own = self._scales[name]
             wider._scales[name] = np.maximum(scale, own if own.shape == scale.shape else own.max())
@@ -68,7 +73,7 @@ class Comparison:
             scale = scale.max()
         size = np.abs(np.nan_to_num(wanted, posinf=0, neginf=0))
         last_place = np.finfo(np.result_type(wanted, np.float16)).eps
-        allowed = RELATIVE * scale + LAST_PLACES * last_place * size + self.floors.get(name, 0)
+        allowed = RELATIVE * scale + LAST_PLACES * last_place * size + self._floors.get(name, 0)
         if np.all(error <= allowed):
             return True
         if not np.all(error <= np.maximum(allowed, MOST * np.max(scale))):

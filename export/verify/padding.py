@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from ...runtime.engine.device import CPU
 from ...runtime.inputs.padding import real_part
 from ...runtime.model import Model
 from ...runtime.rows import Arrays
+from ..draft import Draft
 from ..reference.comparison import Comparison
 
 # The shortest come first, since padding weighs most beside them.
@@ -28,26 +28,26 @@ _LONGEST_TEXT = 512
 _SAMPLES = (4, 32, 256)
 
 
-def with_padding_proof(folder: Path, manifest: Manifest) -> Manifest:
+def add_padding_proof(draft: Draft) -> Draft:
     """Set `paddable` if the finished graphs give a padded row the answer that it gets alone.
 
     That must hold whatever lies under the mask. A model that only happens to ignore the usual
     padding on these rows, as a maximum over tokens may, then fails.
     """
+    manifest = draft.manifest
     record = manifest.preprocessing
     if record is None:
-        return manifest
+        return draft
     name = "attention_mask" if record.kind == "text" else record.mask
     mask = next((spec for spec in manifest.inputs if spec.name == name), None)
     if mask is None or not all(isinstance(axis, str) for axis in mask.shape):
-        return manifest
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    model = Model(Bundle(manifest.as_raw(), files, version=""), CPU)
+        return draft
+    model = Model(Bundle(manifest.as_raw(), dict(draft.files), version=""), CPU)
     try:
         proved = _ignores_padding(model, mask)
     except InputError:
         proved = False
-    return manifest.model_copy(update={"paddable": proved})
+    return draft.with_fields(paddable=proved)
 
 
 def _ignores_padding(model: Model, mask: TensorSpec) -> bool:

@@ -6,14 +6,16 @@ import numpy as np
 
 from ...errors import DropserveError, ExportError, StochasticModelError
 from ...runtime.bundle.folder import PLAIN
-from ...runtime.bundle.manifest import BATCH, Check, Output
+from ...runtime.bundle.manifest import BATCH, Check, Manifest, Output
 from ...runtime.bundle.onnx_file import read_graph
 from ...runtime.check.graph_check import check_graph
+from ...runtime.engine.self_test import WITNESS, make_witness
 from ...runtime.engine.session import Session
 from ...runtime.rows import Arrays, take_rows
 from ..interface.outputs import ends_in
-from ..reference.comparison import largest_difference
-from ..reference.origin import Plain
+from ..reference.comparison import Comparison, largest_difference
+from ..reference.original import Plain
+from ..reference.trials import Trial
 from ..sampler.layout import measure
 
 # ONNX Runtime's sigmoid and tanh are good to about this, however small their result.
@@ -35,18 +37,29 @@ def open_plain(files: Mapping[str, bytes]) -> Session:
         raise ExportError(f"ONNX Runtime cannot load the exported graph: {error}") from error
 
 
+def comparison_for(plain: Plain) -> Comparison:
+    """The original's tolerances, and those of ONNX Runtime's own approximations."""
+    outputs = zip(plain.trials[0].expected, plain.model.graph.outputs, strict=True)
+    squashed = [n for n, value in outputs if ends_in(value, "Sigmoid") or ends_in(value, "Tanh")]
+    return plain.comparison.with_floors(dict.fromkeys(squashed, _APPROXIMATED))
+
+
+def witness_file(session: Session, manifest: Manifest, example: Trial) -> dict[str, bytes]:
+    """A known answer, by which a device is tested when the bundle is loaded."""
+    witness = make_witness(session.run, manifest, example.sizes)
+    return {WITNESS: witness} if witness else {}
+
+
 def match_reference(plain: Plain, session: Session, reference: str) -> tuple[Check, float]:
     """The check, and the largest difference. Any mismatch refuses the export."""
-    for name, value in zip(plain.trials[0].expected, plain.model.graph.outputs, strict=True):
-        if ends_in(value, "Sigmoid") or ends_in(value, "Tanh"):
-            plain.comparison.floors[name] = _APPROXIMATED
+    comparison = comparison_for(plain)
     largest = 0.0
     # Those whose mismatch we can explain go first.
     for index in dict.fromkeys([*plain.refusals, *range(len(plain.trials))]):
         trial = plain.trials[index]
         try:
             actual = _run(session, plain, trial.inputs)
-            fault = plain.comparison.mismatch(actual, trial.expected, trial.inputs)
+            fault = comparison.mismatch(actual, trial.expected, trial.inputs)
         except DropserveError as error:
             fault = str(error)
         if fault and index in plain.refusals:
@@ -70,10 +83,11 @@ def rows_are_independent(plain: Plain, session: Session, outputs: Sequence[Outpu
     if any(output.batch_axis is None for output in outputs):
         return False
     trial = max(plain.trials[:3], key=lambda one: one.sizes[BATCH])
+    comparison = comparison_for(plain)
     for row in (0, trial.sizes[BATCH] - 1):
         rows = np.array([row])
         alone = _run(session, plain, take_rows(trial.inputs, plain.inputs, rows))
-        if plain.comparison.mismatch(alone, take_rows(trial.expected, outputs, rows), trial.inputs):
+        if comparison.mismatch(alone, take_rows(trial.expected, outputs, rows), trial.inputs):
             return False
     layout = measure(plain.model, plain.inputs, plain.trials[0].inputs)
     return not layout.mixes_rows(plain.model.graph)

@@ -15,9 +15,10 @@ from ...runtime.rows import Arrays, take_rows
 from ...runtime.uncertainty.noise import Ensemble
 from ...runtime.uncertainty.sampling import MonteCarlo
 from ...runtime.uncertainty.stages import Stages, open_stages
-from ..reference.origin import Marked, Plain
+from ..reference.original import Marked, Plain
 from ..reference.trials import Trial
 from ..sampler.site_inputs import Placed
+from .plain import comparison_for
 
 
 def verify_sampler(
@@ -113,7 +114,7 @@ class _Bench:
             estimates = MonteCarlo(manifest, self.stages.result(), 1).estimate(inputs, options)
         except (DropserveError, ValueError) as error:
             return str(error)
-        comparison = self.plain.comparison.widened(answers)
+        comparison = comparison_for(self.plain).widened(answers)
         for sample, answer in enumerate(answers):
             actual = {name: one.arrays()["samples"][sample] for name, one in estimates.items()}
             if fault := comparison.mismatch(actual, answer):

@@ -13,7 +13,7 @@ X = rows(3, 8)
 
 @pytest.mark.parametrize(
     "step",
-    ["pipeline.build_sampler", "pytorch.torch_origin.find_sites", "pytorch.torch_origin.replay"],
+    ["drafting.sampler.build_sampler", "pytorch.marking.find_sites", "pytorch.marking.replay"],
 )
 def test_a_bug_of_ours_is_not_passed_off_as_no_uncertainty(step, monkeypatch, tmp_path):
     monkeypatch.setattr(f"dropserve.export.{step}", lambda *arguments: {}["lost"])

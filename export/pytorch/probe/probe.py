@@ -1,5 +1,6 @@
 """Run the network eagerly, and record every draw that can reach an output."""
 
+import copy
 import inspect
 import zlib
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ from ..run.forward import Run, run
 from ..run.locations import Place, Places
 from ..run.network import Network
 from ..run.policy import Policy, Read
-from ..run.private_copy import all_modules
+from ..run.private_copy import all_modules, deep_copy
 from ..run.rewriter import NoiseSupplier
 from ..run.state import Snapshot
 from ..run.training_mode import answering_reads
@@ -72,6 +73,15 @@ class Probe:
         # The groups of draws whose tests have been forced in every way, and found idle.
         self._cleared: set[tuple[bool, frozenset[Draw]]] = set()
         self.remember()
+
+    def fork(self) -> Probe:
+        """A probe of a copy of the network, whose mode is its own but whose weights are shared."""
+        model, twin = self.network.model, copy.copy(self)
+        sharing = [*model.parameters(), *self._generators]
+        twin.network = self.network.around(deep_copy(model, sharing))
+        twin.namespaces, twin._cleared = dict(self.namespaces), set()
+        twin.remember()
+        return twin
 
     def remember(self) -> None:
         self.state = Snapshot(self.network.model)

@@ -8,7 +8,7 @@ from typing import get_args
 
 from ....errors import UncertaintyUnavailableError
 from ...reference.comparison import Comparison
-from ...reference.origin import UnknownSiteError
+from ...reference.original import UnknownSiteError
 from ...reference.trials import Trial
 from ..run.draws import Draw, listing, mean_of
 from ..run.locations import Place, matching, site_names

@@ -1,5 +1,6 @@
 """A model as a function from named tensors to named tensors."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,10 +22,16 @@ _NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEY
 class Network(nn.Module):
     """Calls the model as the example did. Values of the example that are not tensors are fixed."""
 
-    def __init__(self, model: nn.Module, example: Any, spec_names: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        spec_names: Sequence[str] = (),
+        scalings: tuple[Scaling | None, Scaling | None] = (None, None),
+    ) -> None:
         super().__init__()
         self.model = model
-        self.scalings: tuple[Scaling | None, Scaling | None] = None, None
+        self._scalings = scalings
         args, kwargs, names = _bind(model, example, spec_names)
         leaves, self._structure = pytree.tree_flatten_with_path((args, kwargs))
         double = any(weight.dtype == torch.float64 for weight in model.parameters())
@@ -45,12 +52,18 @@ class Network(nn.Module):
         self.example: Arrays = arrays
 
     def forward(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        before, after = self.scalings
+        before, after = self._scalings
         given = iter([before.scale(tensors[0])] if before else tensors)
         leaves = [next(given) if leaf is ... else leaf for leaf in self._constants]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         outputs = _name_outputs(self.model(*args, **kwargs))
         return after.unscale(outputs) if after else outputs
+
+    def around(self, model: nn.Module) -> Network:
+        """The same call, made of a copy of the model."""
+        twin = copy.copy(self)
+        twin._modules = {"model": model}
+        return twin
 
     def tensors(self, arrays: Arrays) -> list[torch.Tensor]:
         """Copies, since a model may write to its inputs."""

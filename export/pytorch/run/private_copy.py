@@ -2,7 +2,7 @@
 
 import copy
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ def private_copy(model: nn.Module) -> nn.Module:
         if nn.parameter.is_lazy(tensor) or getattr(tensor, "is_meta", False):
             raise ExportError(f"{name} has no values yet. Load the trained weights first.")
 
-    twin = _unwrap(_deep_copy(model))
+    twin = _unwrap(deep_copy(model))
     for path, module in all_modules(twin):
         for name, child in module._modules.items():
             module._modules[name] = None if child is None else _unwrap(child)
@@ -72,7 +72,7 @@ def _for_export(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to("cpu", torch.float32 if half else tensor.dtype)
 
 
-def _deep_copy(model: nn.Module) -> nn.Module:
+def deep_copy(model: nn.Module, sharing: Iterable[Any] = ()) -> nn.Module:
     model = _unwrap(model)
     attributes = [value for _, module in all_modules(model) for value in vars(module).values()]
     # deepcopy refuses computed tensors, such as a weight norm's weight or a saved activation.
@@ -81,6 +81,7 @@ def _deep_copy(model: nn.Module) -> nn.Module:
         for value in attributes
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
+    memo |= {id(value): value for value in sharing}
     shared = dict(memo)
     try:
         twin = copy.deepcopy(model, memo)

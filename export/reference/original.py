@@ -1,9 +1,9 @@
-"""What the pipeline needs from a model, whether that is a torch module or a foreign ONNX file."""
+"""What is found in the original, whether that is a torch module or a foreign ONNX file."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -26,7 +26,7 @@ class UnknownSiteError(ExportError):
 
 @dataclass(frozen=True)
 class Plain:
-    """The plain graph, not yet verified, and the answers that it must give."""
+    """The plain graph, tidied but not yet verified, and the answers that it must give."""
 
     model: ir.Model
     inputs: tuple[TensorSpec, ...]
@@ -50,19 +50,28 @@ class Marked:
     checks: list[Check] = field(default_factory=list)
 
 
-class Origin(Protocol):
-    # What the reference is called in a report; the sites held so far; remarks for the user.
-    reference: str
-    stripped: list[str]
-    notes: list[str]
+@dataclass(frozen=True)
+class Marking:
+    """What the search for sites found."""
+
+    # None where nothing is drawn.
+    marked: Marked | None
+    # Beyond those that the plain graph had to strip.
+    stripped: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Original:
+    # What a report calls it.
+    name: str
+    plain: Plain
+    # Every row that the user gave; and the same as it was given, with a data frame's columns.
+    example: Arrays
+    given: Mapping[str, Any]
+    stripped: tuple[str, ...]
+    # Slow, so it waits until the plain graph has passed. It raises UncertaintyUnavailableError
+    # where the sites cannot be sampled.
+    mark_sites: Callable[[], Marking]
     # What to do if nothing is drawn.
     rate_hint: str
-    # Every row that the user gave.
-    example: Arrays
-    # The same as it was given, in which a data frame still has its columns' names.
-    given: Mapping[str, Any]
-
-    def plain(self) -> Plain: ...
-
-    def marked(self, plain: Plain) -> Marked | None:
-        """None where nothing is drawn. UncertaintyUnavailableError where it cannot be sampled."""

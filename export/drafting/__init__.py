@@ -1,0 +1,1 @@
+"""Turn each graph of the original into verified files of the bundle, still in memory."""

@@ -1,0 +1,107 @@
+"""A torch module in training mode: find its sites, and capture it with a marker for each."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from ...errors import ExportError, UncertaintyUnavailableError
+from ...runtime.bundle.manifest import Check, Site
+from ...runtime.rows import Arrays
+from ..graph.editing import is_marker
+from ..reference.original import Given, Marked, Marking, Plain, UnknownSiteError
+from .capture.tracing import capture
+from .probe.probe import Probe
+from .probe.replay import replay
+from .probe.sites import Sites, find_sites
+from .run.draws import Draw, listing
+from .run.locations import users_line
+from .run.policy import Policy
+from .run.private_copy import all_modules
+from .run.training_mode import answering_reads, enter_training
+
+_DROPOUT = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
+
+
+def mark_sites(plain_probe: Probe, plain: Plain, policy: Policy, strip: Sequence[str]) -> Marking:
+    """`policy` makes eval mode the plain network, and `strip` is what it left unmatched."""
+    probe, example = plain_probe.fork(), plain.trials[0]
+    try:
+        enter_training(probe.network.model)
+    except Exception as error:
+        raise _fails_in_training(error) from error
+    probe.remember()
+    notes = _idle_dropout(probe.network.model)
+    with _unless_the_model_fails(probe, example.inputs):
+        sites = find_sites(probe, example, plain.comparison, policy, strip)
+    marked = _marked(probe, plain, sites) if sites.draws else None
+    return Marking(marked, tuple(sites.stripped), notes)
+
+
+def _marked(probe: Probe, plain: Plain, sites: Sites) -> Marked:
+    try:
+        captured = capture(probe, sites.policy, plain.trials[0].inputs, plain.inputs)
+    except ExportError as error:
+        raise UncertaintyUnavailableError(f"In training mode: {error}") from error
+    markers = filter(is_marker, captured.model.graph)
+    live = [captured.draws[node.attributes["site"].as_int()] for node in markers]
+    if odd := list(set(live) ^ set(sites.draws.values())):
+        raise UncertaintyUnavailableError(
+            f"These sites are not drawn alike when run and when traced:\n{listing(odd)}\n"
+            "Export with --strip SITE to sample the other sites alone."
+        )
+    places = {name: place for place, name in sites.names.items()}
+
+    def reference(arrays: Arrays, given: Given) -> Arrays:
+        with _unless_the_model_fails(probe, arrays):
+            return replay(probe, sites, arrays, lambda at, size: given(sites.names[at], size))
+
+    neutrals = {name: sites.neutrals.get(place) for name, place in places.items()}
+    check = Check(
+        name="training mode with its sites held is the plain network",
+        status="passed" if sites.neutral_in_torch else "not run",
+        detail="" if sites.neutral_in_torch else "a site has no value to be held at",
+    )
+    described = [_describe(draw, sites) for draw in captured.draws]
+    return Marked(captured.model, described, neutrals, reference, [check])
+
+
+@contextmanager
+def _unless_the_model_fails(probe: Probe, arrays: Arrays) -> Iterator[None]:
+    """An error is the model's only if training mode also fails with our rewriting away."""
+    try:
+        yield
+    except UnknownSiteError, UncertaintyUnavailableError:
+        raise
+    except Exception:
+        try:
+            with answering_reads(frozenset()):
+                probe.call(arrays)
+        except Exception as error:
+            raise _fails_in_training(error) from error
+        raise
+
+
+def _idle_dropout(model: nn.Module) -> tuple[str, ...]:
+    idle = ", ".join(
+        path
+        for path, module in all_modules(model)
+        if isinstance(module, _DROPOUT) and module.p and not module.training
+    )
+    return (f"train() leaves these off, so they are no sites: {idle}.",) if idle else ()
+
+
+def _fails_in_training(error: Exception) -> UncertaintyUnavailableError:
+    return UncertaintyUnavailableError(
+        f"The model fails in training mode: {type(error).__name__}: {error}{users_line(error)}"
+    )
+
+
+def _describe(draw: Draw, sites: Sites) -> Site:
+    assert draw.noise is not None
+    operator = "skip" if draw.place in sites.policy.skips else draw.operator
+    name = sites.names.get(draw.place, draw.place.full_name)
+    return Site(name=name, operator=operator, source=draw.place.source, noise=draw.noise)
