@@ -1,0 +1,1 @@
+"""Encode raw records as a fitted scikit-learn transformer would, without scikit-learn."""
