@@ -34,6 +34,7 @@ from .engine.device import Device, DeviceChoice
 from .engine.failures import OutOfMemoryError
 from .engine.self_test import WITNESS, read_witness, require_same_answer
 from .engine.session import Session, Stop
+from .inputs.encoding.encoder import TableEncoder
 from .inputs.padding import Padded, padded_images
 from .inputs.preprocessing import is_raw, preprocessor
 from .inputs.validation import prepare
@@ -91,6 +92,8 @@ class Model:
         self.version = bundle.version
         self.device, self.device_memory = str(device), device.memory
         self.preprocessor = preprocessor(bundle.manifest, bundle.files)
+        table = bundle.manifest.table
+        self.encoder = TableEncoder(table, bundle.manifest.inputs) if table else None
         self._threads = threads
         self._names = [output.name for output in bundle.manifest.outputs]
         graph = read_graph(bundle.files, PLAIN)
@@ -151,12 +154,15 @@ class Model:
 
     def prepare(self, inputs: Any, *, truncate: bool = False) -> Arrays:
         """Preprocess and validate. `run` and `sample` take the result."""
-        if is_raw(inputs):
+        if self.encoder:
+            inputs = self.encoder(inputs)
+        elif is_raw(inputs):
             if self.preprocessor is None:
                 raise InputError(
                     "The input holds text or a file, and this bundle takes only numbers: "
                     f"{', '.join(map(str, self.manifest.inputs))}. Send those (a table as JSON "
-                    "records), or export it with --transform for images or --tokenizer for text."
+                    "records), or export it with --transform for images, --tokenizer for text or "
+                    "--preprocessing for categories."
                 )
             inputs = padded_images(self.preprocessor(inputs, truncate=truncate), self.manifest)
         return prepare(inputs, self.manifest)

@@ -188,6 +188,57 @@ class TextPreprocessing(Record):
 
 
 Preprocessing = ImagePreprocessing | TextPreprocessing
+# A place in the encoded row, and the value that goes there. None stands for NaN.
+type EncodedCell = tuple[int, float | None]
+
+
+class NumberStep(Record):
+    """One step of arithmetic on a column. runtime/inputs/encoding/arithmetic.py defines them."""
+
+    name: Literal[
+        "fill",
+        "replace",
+        "is_missing",
+        "equals",
+        "scale",
+        "clip",
+        "box_cox",
+        "yeo_johnson",
+        "quantile_uniform",
+        "quantile_normal",
+    ]
+    values: tuple[float, ...] = ()
+
+
+class NumberFeature(Record):
+    place: int
+    steps: tuple[NumberStep, ...]
+
+
+class TableColumn(Record):
+    """A raw column. Its slots are its categories, then a missing value, then any other value."""
+
+    name: str
+    kind: Literal["number", "text", "boolean", "unused"]
+    example: bool | int | float | str | None = None
+    numbers: tuple[NumberFeature, ...] = _omitted_at(())
+    categories: tuple[bool | int | float | str, ...] = _omitted_at(())
+    # Each has an entry for every slot: the cell that it sets, if any.
+    lookups: tuple[tuple[EncodedCell | None, ...], ...] = _omitted_at(())
+    # The slots that are an error.
+    refused: tuple[int, ...] = _omitted_at(())
+
+
+class TableEncoding(Record):
+    """How a raw record becomes a row of features, which the network's inputs take in turn."""
+
+    columns: tuple[TableColumn, ...]
+    # The encoded row before any column has written to it.
+    blank: tuple[float, ...]
+
+    @property
+    def used(self) -> list[TableColumn]:
+        return [column for column in self.columns if column.kind != "unused"]
 
 
 class Check(Record):
@@ -241,6 +292,7 @@ class Manifest(Record):
     checks: tuple[Check, ...] = ()
     columns: Columns | None = None
     preprocessing: Preprocessing | None = None
+    table: TableEncoding | None = _omitted_at(None)
     calibration: Calibration | None = None
 
     @property

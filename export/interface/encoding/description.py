@@ -93,7 +93,9 @@ def _number(name: str, place: int, feature: Feature) -> NumberFeature:
     return NumberFeature(place=place, steps=steps)
 
 
-def _cells(made: dict[int, Feature], slots: list[Any], blank: list[float]) -> list[list[EncodedCell]]:
+def _cells(
+    made: dict[int, Feature], slots: list[Any], blank: list[float]
+) -> list[list[EncodedCell]]:
     """For each slot, where the encoded row differs from `blank`, which is filled in here."""
     cells: list[list[EncodedCell]] = [[] for _ in slots]
     by_code: dict[Any, dict[Any, list[int]]] = {}

@@ -156,7 +156,9 @@ class _Reference:
         for column, gap in zip(self._columns, self._gaps, strict=True):
             values = [1.0] * len(rows) if column.kind == "unused" else next(given)
             values = [gap if is_missing(value) else value for value in values]
-            arrays.append(np.array(values, object if column.kind == "text" or gap is None else float))
+            arrays.append(
+                np.array(values, object if column.kind == "text" or gap is None else float)
+            )
         names = fitted_on(self._transformer)[1]
         if names is None:
             return np.stack(arrays, axis=1)

@@ -30,7 +30,9 @@ class ProvenTable:
 
     def added_to(self, manifest: Manifest) -> Manifest:
         checks = (*manifest.checks, self.check)
-        return manifest.model_copy(update={"table": self.encoding, "checks": checks, "columns": None})
+        return manifest.model_copy(
+            update={"table": self.encoding, "checks": checks, "columns": None}
+        )
 
     def require_fit(self, inputs: Sequence[TensorSpec]) -> None:
         _require_width(self.encoding, inputs)
@@ -39,7 +41,9 @@ class ProvenTable:
             encoder = TableEncoder(self.encoding, inputs)
             arrays = encoder.deal(encoder.encode([*map(list, zip(*rows, strict=True))]))
             for spec in inputs:
-                convert(arrays[spec.name], spec.model_copy(update={"ranges": (), "vocabulary": None}))
+                convert(
+                    arrays[spec.name], spec.model_copy(update={"ranges": (), "vocabulary": None})
+                )
         except InputError as error:
             raise ExportError(
                 f"The preprocessing does not fit the model. {error} Its features are dealt to the "
@@ -99,7 +103,9 @@ def read_table(
         dealt = TableEncoder(encoding, specs).deal(encoded)
         example = {spec.name: dealt[spec.name].astype(spec.dtype) for spec in specs}
     elif encoded is not None:
-        example = encoded.astype(np.int64 if dtype.kind in "iu" and _is_codes(encoding) else np.float32)
+        example = encoded.astype(
+            np.int64 if dtype.kind in "iu" and _is_codes(encoding) else np.float32
+        )
     check = Check(name="preprocessing matches scikit-learn", status="passed", detail=f"{rows} rows")
     return ProvenTable(encoding, check, example)
 

@@ -27,7 +27,9 @@ class Arithmetic:
             adjacent = features[-1] - features[0] < len(features)
             which = slice(features[0], features[-1] + 1) if adjacent else np.array(features)
             whole = name.startswith("quantile")
-            self._layers.append((which, _STEPS[name], (values,) if whole else (*values.T[..., None],)))
+            self._layers.append(
+                (which, _STEPS[name], (values,) if whole else (*values.T[..., None],))
+            )
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """In place. A value for which a step is not defined becomes NaN."""

@@ -129,7 +129,9 @@ class Categories:
             if not written:
                 return self.unknown
             gap = cell.strip().lower() in MISSING_WORDS
-            return self._only(self._spellings.get(_bare(cell), [self.missing if gap else self.unknown]))
+            return self._only(
+                self._spellings.get(_bare(cell), [self.missing if gap else self.unknown])
+            )
         if isinstance(cell, bool | np.bool_):
             return self._only(self._spellings.get(str(cell).lower(), ()))
         if _is_number(cell) and self._numerals:
