@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..errors import ExportError
-from ..runtime.bundle.manifest import Precision, Task
+from ..runtime.bundle.manifest import Precision, Task, VarianceForm
 from .jobs import names
 
 
@@ -67,6 +67,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     interface.add_argument("--task", choices=get_args(Task), help="what the outputs mean")
     interface.add_argument(
         "--class-axis", metavar="N", type=int, help="the classes' axis, where an output has several"
+    )
+    interface.add_argument(
+        "--variance",
+        metavar="OUTPUT:FORM",
+        action="append",
+        help="where the network predicts its own variance, as in output_1:log_variance. OUTPUT is "
+        "a name or second_half, after MEAN= where the mean is in doubt; FORM is "
+        f"{', '.join(get_args(VarianceForm))}",
     )
     interface.add_argument(
         "--labels", metavar="FILE", type=Path, help="the classes' or targets' names, one to a line"
@@ -149,6 +157,7 @@ def run(args: argparse.Namespace) -> None:
         args.output,
         strip=args.strip,
         columns=args.columns,
+        variance=args.variance,
         uncertainty=not args.no_uncertainty,
         precision=args.precision,
         max_change=MAX_CHANGE if args.max_change is None else args.max_change,

@@ -7,6 +7,7 @@ from typing import Any
 from ..runtime.bundle.manifest import Preprocessing, TensorSpec
 from .interface.columns import ColumnNames
 from .interface.transforms import Transform
+from .interface.variances import VarianceChoice
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class InterfaceOptions:
     columns: ColumnNames | None
     input_scaler: Any
     target_scaler: Any
+    variances: tuple[VarianceChoice, ...]
     preprocessing: Preprocessing | Transform | None
 
 

@@ -21,10 +21,12 @@ from .interface.columns import ColumnNames
 from .interface.outputs import Labels, Meaning, label_names
 from .interface.specs import as_specs
 from .interface.transforms import Transform
+from .interface.variances import read_variances
 from .onnx_file.foreign import read_onnx
 from .options import InterfaceOptions, SamplingOptions
 from .precision.lowering import MAX_CHANGE, NEEDS_EXAMPLES, PrecisionGoal, lower
 from .pytorch.reading import read_torch
+from .pytorch.run.distributions import unchecked_arguments
 from .pytorch.run.forward import plain_torch
 from .reference.original import Original
 from .report import Report
@@ -42,6 +44,7 @@ def export_model(
     task: Task | Mapping[str, Task] | None = None,
     class_axis: int | None = None,
     labels: Labels | None = None,
+    variance: str | Sequence[str] | None = None,
     inputs: Iterable[str | TensorSpec] = (),
     limits: Mapping[str, int] | None = None,
     strip: Sequence[str] = (),
@@ -61,7 +64,8 @@ def export_model(
     describes the options.
     """
     scaled = tuple(map(str, getattr(target_scaler, "feature_names_in_", ())))
-    meaning = Meaning(task, class_axis, label_names(labels), scaled)
+    variances = read_variances(variance, class_axis)
+    meaning = Meaning(task, class_axis, label_names(labels), scaled, variances)
     goal = PrecisionGoal(precision, max_change)
     if precision == "int8" and example is None:
         raise ExportError(NEEDS_EXAMPLES)
@@ -72,6 +76,7 @@ def export_model(
         columns=columns,
         input_scaler=input_scaler,
         target_scaler=target_scaler,
+        variances=variances,
         preprocessing=preprocessing,
     )
     sampling = SamplingOptions(wanted=uncertainty, strip=_patterns(strip), rate_hint=rate_hint)
@@ -103,6 +108,7 @@ def _exporting() -> Iterator[None]:
     with (
         _ONE_AT_A_TIME,
         plain_torch(),
+        unchecked_arguments(),
         # The model is run many times, on made-up inputs too, and every result is verified.
         warnings.catch_warnings(action="ignore"),
         _young_garbage_only(),

@@ -65,6 +65,9 @@ class Report:
 
 
 def _meaning(output: Output) -> str:
+    if own := output.own_variance:
+        where = own.output or f"the second half of axis {own.halved_axis}"
+        return f"  {output.task}, with its {own.form} in {where}"
     applied = f", {output.activation}" + " already applied" * output.activated
     return f"  {output.task}{applied if output.activation else ''}" if output.task else ""
 

@@ -1,5 +1,7 @@
 """The first draft: the plain graph, verified, with what describes its inputs and outputs."""
 
+from dataclasses import replace
+
 from ...runtime.bundle.folder import PLAIN
 from ...runtime.bundle.manifest import Manifest, Preprocessing
 from ..draft import Draft
@@ -7,6 +9,7 @@ from ..graph.editing import serialise
 from ..interface.columns import name_columns
 from ..interface.outputs import Meaning, describe_outputs
 from ..interface.transforms import read_transform, require_fit, summary
+from ..interface.variances import of_distributions
 from ..options import InterfaceOptions
 from ..reference.original import Original
 from ..verify.plain import (
@@ -24,7 +27,10 @@ def draft_plain(original: Original, meaning: Meaning) -> Draft:
     clean = require_clean(PLAIN, files)
     session = open_plain(files)
     matches, difference = match_reference(plain, session, original.name)
-    outputs = describe_outputs(plain.model.graph, plain.trials, meaning)
+    variances = (*of_distributions(original.distributions), *meaning.variances)
+    outputs = describe_outputs(
+        plain.model.graph, plain.trials, replace(meaning, variances=variances)
+    )
     manifest = Manifest(
         inputs=plain.inputs,
         outputs=tuple(outputs),
@@ -33,7 +39,8 @@ def draft_plain(original: Original, meaning: Meaning) -> Draft:
         checks=(*plain.checks, clean, matches),
         stripped=original.stripped,
     )
-    return Draft(manifest, files | witness_file(session, manifest, plain.trials[0]), difference)
+    files |= witness_file(session, manifest, plain.trials[0])
+    return Draft(manifest, files, difference, original.notes)
 
 
 def add_raw_inputs(draft: Draft, original: Original, interface: InterfaceOptions) -> Draft:

@@ -12,6 +12,7 @@ from ...errors import ExportError
 from ...runtime.answers.finite import faults_in
 from ...runtime.bundle.manifest import BATCH, Output, Task
 from ..reference.trials import Trial
+from .variances import VarianceChoice, by_mean, describe_variance
 
 # Probabilities are still probabilities after these.
 _KEEPS_PROBABILITIES = {
@@ -31,6 +32,7 @@ class Meaning:
     labels: tuple[str, ...] | None = None
     # The names of a target scaler's columns, which stand in for labels where they fit.
     scaled: tuple[str, ...] = ()
+    variances: tuple[VarianceChoice, ...] = ()
 
     def __post_init__(self) -> None:
         tasks = self.task.values() if isinstance(self.task, Mapping) else [self.task]
@@ -55,16 +57,25 @@ def label_names(labels: Any) -> tuple[str, ...] | None:
 
 def describe_outputs(graph: ir.Graph, trials: Sequence[Trial], meaning: Meaning) -> list[Output]:
     answers = trials[0].expected
-    tasks = _tasks(meaning, [name for name, array in answers.items() if array.dtype.kind == "f"])
+    floats = [name for name, array in answers.items() if array.dtype.kind == "f"]
+    variances = by_mean(meaning.variances, floats)
+    tasks = _with_variances(_tasks(meaning, floats), variances)
+    bare = {
+        name: Output(name=name, dtype=array.dtype.name, shape=_shape(name, trials, value))
+        for (name, array), value in zip(answers.items(), graph.outputs, strict=True)
+    }
     outputs = []
     for (name, array), value in zip(answers.items(), graph.outputs, strict=True):
-        output = Output(name=name, dtype=array.dtype.name, shape=_shape(name, trials, value))
+        output = bare[name]
+        if name in variances:
+            own = describe_variance(variances[name], output, bare, [t.expected for t in trials])
+            output = output.model_copy(update={"own_variance": own})
         fields: dict[str, Any] = {"task": tasks.get(name)}
         if tasks.get(name) in ("classification", "multilabel"):
             values = [trial.expected[name] for trial in trials]
             fields |= _probabilities(output, tasks[name], meaning, values, value)
         elif name in tasks and set(tasks.values()) == {"regression"}:
-            fields["labels"] = _targets(output, meaning)
+            fields["labels"] = _targets(output.means(), meaning)
         output = output.model_copy(update=fields)
         # An infinity in the answer to the user's own example is meant. No softmax survives one.
         if array.dtype.kind == "f" and output.activation != "softmax":
@@ -114,6 +125,20 @@ def _tasks(meaning: Meaning, floats: list[str]) -> Mapping[str, Task]:
             f"{', '.join(floats) or 'none'}."
         )
     return tasks
+
+
+def _with_variances(
+    tasks: Mapping[str, Task], variances: Mapping[str, VarianceChoice]
+) -> Mapping[str, Task]:
+    """A mean with a variance is a regression, and the variance is no task of its own."""
+    if other := [name for name in variances if tasks.get(name, "regression") != "regression"]:
+        raise ExportError(
+            f"{other[0]} has a variance, which only a regression can use, but its task is "
+            f"{tasks[other[0]]}. Where the outputs differ, give task= a dict by their names."
+        )
+    beside = [choice.output for choice in variances.values() if not choice.halves]
+    means: dict[str, Task] = dict.fromkeys(variances, "regression")
+    return {name: task for name, task in tasks.items() if name not in beside} | means
 
 
 def _probabilities(

@@ -75,3 +75,6 @@ class Original:
     mark_sites: Callable[[], Marking]
     # What to do if nothing is drawn.
     rate_hint: str
+    # For each distribution that the model returns: the outputs that hold its mean and its variance.
+    distributions: Mapping[str, str] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
