@@ -4,6 +4,7 @@ import logging
 import re
 import traceback
 from collections.abc import Iterable
+from enum import Enum
 
 from ..errors import DeviceError, DeviceLostError, InputError, UncertaintyUnavailableError
 
@@ -14,27 +15,51 @@ MAX_MESSAGE = 2000
 _FOLDERS = re.compile(r"(?<![\w/])(?:[A-Za-z]:|[\w.~-]*)(?:[/\\][^\s/\\]+)+[/\\]")
 
 
+class Reason(Enum):
+    """Why a request gets no answer, and the status that says so."""
+
+    BAD_INPUT = 400
+    NO_KEY = 401
+    NOT_LOCAL = 403
+    UNKNOWN = 404
+    WRONG_METHOD = 405
+    SLOW_BODY = 408
+    TOO_LARGE = 413
+    WRONG_ENCODING = 415
+    # As nginx has it. It shows in the metrics alone.
+    CALLER_GONE = 499
+    OUR_FAULT = 500
+    UNAVAILABLE = 503
+    OUT_OF_TIME = 504
+
+
 class Refusal(Exception):
     """A request that the service itself turns down."""
 
-    def __init__(self, status: int, message: str, **headers: str) -> None:
+    def __init__(self, reason: Reason, message: str, **headers: str) -> None:
         super().__init__(message)
-        self.status = status
+        self.status = reason.value
         self.headers = [(k.replace("_", "-").encode(), v.encode()) for k, v in headers.items()]
 
 
 def overloaded(cause: str) -> Refusal:
-    return Refusal(503, f"The server is overloaded: {cause}. Try again shortly.", retry_after="1")
+    return Refusal(
+        Reason.UNAVAILABLE,
+        f"The server is overloaded: {cause}. Try again shortly.",
+        retry_after="1",
+    )
 
 
 def device_lost() -> Refusal:
     message = "This worker lost its device, and is being replaced. Try again shortly."
-    return Refusal(503, message, retry_after="1", connection="close")
+    return Refusal(Reason.UNAVAILABLE, message, retry_after="1", connection="close")
 
 
 def too_large(found: str, limit: int | str, flag: str) -> Refusal:
     limit = f"{limit:,}" if isinstance(limit, int) else limit
-    return Refusal(413, f"{found}, and the limit is {limit}. Ask for less, or raise --max-{flag}.")
+    return Refusal(
+        Reason.TOO_LARGE, f"{found}, and the limit is {limit}. Ask for less, or raise --max-{flag}."
+    )
 
 
 def require_known(given: Iterable[str], known: Iterable[str], what: str) -> None:
@@ -47,19 +72,19 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
     if isinstance(error, InputError):
-        return Refusal(400, str(error))
+        return Refusal(Reason.BAD_INPUT, str(error))
     if isinstance(error, DeviceLostError):
         return device_lost()
     if isinstance(error, UncertaintyUnavailableError):
         # The reason was written at export, and may name the model's source files.
-        return Refusal(400, _FOLDERS.sub("", str(error)))
+        return Refusal(Reason.BAD_INPUT, _FOLDERS.sub("", str(error)))
     # An error's own text may quote the input, so the log gets its kind and its place alone.
     place = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s at\n%s", type(error).__name__, place)
     if isinstance(error, DeviceError | MemoryError):
         message = "The device failed or ran out of memory. Try again, with fewer rows if you can."
-        return Refusal(503, message, retry_after="1")
-    return Refusal(500, "The server failed. Its log says where.")
+        return Refusal(Reason.UNAVAILABLE, message, retry_after="1")
+    return Refusal(Reason.OUR_FAULT, "The server failed. Its log says where.")
 
 
 def message_of(refusal: Refusal) -> str:

@@ -7,7 +7,7 @@ from time import perf_counter
 from starlette.types import Message, Receive, Scope, Send
 
 from . import metrics
-from .errors import Refusal, as_refusal, device_lost, message_of, overloaded
+from .errors import Reason, Refusal, as_refusal, device_lost, message_of, overloaded
 from .http.bodies import to_json
 from .http.exchange import Exchange, Load
 from .protocols.calls import Reply
@@ -20,8 +20,6 @@ from .settings import MIB, Limits
 INLINE_ENCODING_BYTES = 384 << 10
 # Memory is kept this long after a large request, for the next one.
 KEPT_SECONDS = 5
-# As nginx has it. It shows in the metrics alone.
-CALLER_GONE = 499
 
 
 def error_reply(error: Exception) -> Reply:
@@ -62,7 +60,9 @@ class Handler:
         try:
             await asyncio.wrap_future(self.catalog.loaded)
         except Exception:
-            raise Refusal(503, "The models did not load.", retry_after="10") from None
+            raise Refusal(
+                Reason.UNAVAILABLE, "The models did not load.", retry_after="10"
+            ) from None
         if self.catalog.lost.done():
             raise device_lost()
 
@@ -124,9 +124,11 @@ class Handler:
 def _expired(exchange: Exchange, *, started: bool) -> Refusal:
     limit = f"{exchange.seconds:g} s"
     if exchange.gone:
-        return Refusal(CALLER_GONE, "The caller has gone.")
+        return Refusal(Reason.CALLER_GONE, "The caller has gone.")
     if not exchange.arrived:
-        return Refusal(408, f"The body did not arrive within {limit}.")
+        return Refusal(Reason.SLOW_BODY, f"The body did not arrive within {limit}.")
     if not started:
         return overloaded(f"the request's turn did not come within {limit}")
-    return Refusal(504, f"The request took more than {limit}. Ask for fewer rows or samples.")
+    return Refusal(
+        Reason.OUT_OF_TIME, f"The request took more than {limit}. Ask for fewer rows or samples."
+    )

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import metrics
-from .errors import Refusal
+from .errors import Reason, Refusal
 from .handler import Handler, error_reply
 from .http.access import Access
 from .http.bodies import to_json
@@ -82,9 +82,11 @@ class Routes:
             models = self._catalog.models.values()
             return _json([{"name": m.name, "version": m.version, "state": "READY"} for m in models])
         if path == "/uncertainty":
-            raise Refusal(404, "There is no /uncertainty: this server runs with --no-uncertainty.")
+            raise Refusal(
+                Reason.UNKNOWN, "There is no /uncertainty: this server runs with --no-uncertainty."
+            )
         if path.startswith("/v2/"):
-            raise Refusal(404, "There is no such route. GET /docs.json lists them.")
+            raise Refusal(Reason.UNKNOWN, "There is no such route. GET /docs.json lists them.")
         return None
 
     async def _page(self, path: str) -> Reply:
@@ -124,4 +126,6 @@ def _json(value: Any) -> Reply:
 
 def _require_method(scope: Scope, *methods: str) -> None:
     if scope["method"] not in methods:
-        raise Refusal(405, f"This route takes {methods[0]}.", allow=", ".join(methods))
+        raise Refusal(
+            Reason.WRONG_METHOD, f"This route takes {methods[0]}.", allow=", ".join(methods)
+        )

@@ -1,13 +1,14 @@
 """Input specs, written `name:dtype[batch,3,224,224]`: read, fitted to an example, or made one."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ...errors import ExportError
 from ...runtime.bundle.manifest import BATCH, TensorSpec
+from ...runtime.made_up import made_up
 from ...runtime.rows import Arrays
 
 DTYPES = (
@@ -85,15 +86,19 @@ def example_for(
     """Made-up inputs. Integers are 0 or 1, which any embedding and any mask accepts."""
     random = np.random.default_rng(0)
     sizes = {axis: min(_DYNAMIC_SIZE, most) for axis, most in (limits or {}).items()} | {BATCH: 2}
-    example = {}
-    for spec in as_specs(specs):
-        shape = [sizes.get(n, _DYNAMIC_SIZE) if isinstance(n, str) else n for n in spec.shape]
-        if spec.dtype.startswith("float"):
-            values = np.asarray(random.standard_normal(shape))
-        else:
-            values = np.asarray(random.integers(2, size=shape))
-            if len(shape) > 1 and shape[-1] > 1:
-                # Whichever value means padding, no row is then all padding.
-                values[..., :2] = 1, 0
-        example[spec.name] = values.astype(spec.dtype)
-    return example
+
+    def zeros_and_ones(shape: list[int]) -> np.ndarray:
+        values = np.asarray(random.integers(2, size=shape))
+        if len(shape) > 1 and shape[-1] > 1:
+            # Whichever value means padding, no row is then all padding.
+            values[..., :2] = 1, 0
+        return values
+
+    return {
+        spec.name: made_up(
+            spec,
+            defaultdict(lambda: _DYNAMIC_SIZE, sizes),
+            random.standard_normal if spec.dtype.startswith("float") else zeros_and_ones,
+        )
+        for spec in as_specs(specs)
+    }

@@ -7,6 +7,7 @@ import numpy as np
 
 from ...errors import DeviceError, DropserveError
 from ..bundle.manifest import BATCH, Manifest, TensorSpec
+from ..made_up import made_up
 from ..rows import Arrays
 
 WITNESS = "witness.npz"
@@ -22,7 +23,7 @@ def make_witness(run: RunGraph, manifest: Manifest, sizes: Mapping[str, int]) ->
     random = np.random.default_rng(0)
     for low, high in ((-1, 1), (0.5, 1), (1, 1)):
         inputs = {
-            s.name: _made_up(s, {**sizes, BATCH: 1}, random, low, high) for s in manifest.inputs
+            s.name: _test_input(s, {**sizes, BATCH: 1}, random, low, high) for s in manifest.inputs
         }
         nudged = {
             n: a * a.dtype.type(1 + 1e-6) if a.dtype.kind == "f" else a for n, a in inputs.items()
@@ -68,15 +69,15 @@ def absolute_errors(found: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         return np.where(found == wanted, 0, np.abs(found.astype(np.float64) - wanted))
 
 
-def _made_up(
+def _test_input(
     spec: TensorSpec, sizes: Mapping[str, int], random: np.random.Generator, low: float, high: float
 ) -> np.ndarray:
-    shape = [sizes[axis] if isinstance(axis, str) else axis for axis in spec.shape]
-    if spec.dtype.startswith("float"):
-        return np.asarray(random.uniform(low, high, shape), spec.dtype)
-    if spec.vocabulary:
-        return np.asarray(random.integers(spec.vocabulary, size=shape), spec.dtype)
-    return np.full(shape, low < high, spec.dtype)
+    def values(shape: list[int]) -> object:
+        if spec.dtype.startswith("float"):
+            return random.uniform(low, high, shape)
+        return random.integers(spec.vocabulary, size=shape) if spec.vocabulary else low < high
+
+    return made_up(spec, sizes, values)
 
 
 def excerpts(outputs: Sequence[np.ndarray]) -> list[np.ndarray]:

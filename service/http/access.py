@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from starlette.types import Scope
 
-from ..errors import Refusal
+from ..errors import Reason, Refusal
 from ..settings import API_KEY_VARIABLE
 
 
@@ -21,13 +21,13 @@ class Access:
             if _offers(scope, self.key):
                 return None
             message = "This server needs its API key: send the header `Authorization: Bearer KEY`."
-            return Refusal(401, message, www_authenticate="Bearer")
+            return Refusal(Reason.NO_KEY, message, www_authenticate="Bearer")
         # BentoML's launcher binds every address, so the rule goes by the one that was called.
         # Unlike the caller's own address, no header can change it.
         if self.allow_unauthenticated or _is_local((scope.get("server") or ("",))[0]):
             return None
         return Refusal(
-            403,
+            Reason.NOT_LOCAL,
             "This server has no API key, so it answers on loopback alone. Its owner can set "
             f"{API_KEY_VARIABLE}, or give create_service api_key or allow_unauthenticated=True.",
         )

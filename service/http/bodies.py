@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 import orjson
+import simdjson
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from ...errors import InputError
-from ..errors import Refusal, too_large
+from ..errors import Reason, Refusal, too_large
 from ..settings import MIB, Limits
 from .large_json import read_with_arrays
 
-# orjson's own limit.
+# simdjson's own limit.
 MAX_NESTING = 1024
 # An empty list takes three bytes to send and seventy to hold.
 MAX_CONTAINERS = 1 << 22
-# From this size, a request's tensors are worth a parser of their own.
+# From this size, a request's tensors are worth reading straight into arrays.
 LARGE_JSON_BYTES = 16 << 10
 # Besides the images or texts, a form has at most a field for each option.
 SPARE_PARTS = 32
@@ -31,7 +32,7 @@ def decompress(body: bytes, encoding: bytes, limits: Limits) -> bytes:
     if encoding.lower() == b"identity":
         return body
     if encoding.lower() not in (b"gzip", b"deflate"):
-        raise Refusal(415, "Content-Encoding must be gzip or deflate.")
+        raise Refusal(Reason.WRONG_ENCODING, "Content-Encoding must be gzip or deflate.")
     limit = limits.body_mib * MIB
     stream = zlib.decompressobj(zlib.MAX_WBITS | 32)
     try:
@@ -56,14 +57,16 @@ def parse_object(text: bytes) -> dict[str, Any]:
 def _parse(text: bytes) -> Any:
     if len(text) > MAX_CONTAINERS and text.count(b"[") + text.count(b"{") > MAX_CONTAINERS:
         limit = f"{MAX_CONTAINERS:,} lists and objects"
-        raise Refusal(413, f"The JSON has more than the limit of {limit}. Send binary tensors.")
+        raise Refusal(
+            Reason.TOO_LARGE, f"The JSON has more than the limit of {limit}. Send binary tensors."
+        )
     if len(text) >= LARGE_JSON_BYTES and (request := read_with_arrays(text)):
         return request
     try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
+        return simdjson.loads(text)
+    except ValueError, RuntimeError:
         pass
-    # Python's clients write NaN and Infinity. Reading them lets the error name their input.
+    # Python's clients write NaN for a missing value, which no fast parser takes.
     try:
         return json.loads(text)
     except RecursionError:

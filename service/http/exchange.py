@@ -7,7 +7,7 @@ from time import perf_counter
 from starlette.types import Message, Receive, Scope, Send
 
 from ...errors import InputError
-from ..errors import Refusal, overloaded
+from ..errors import Reason, Refusal, overloaded
 from ..settings import MIB, Limits
 from .bodies import body_too_large
 
@@ -92,7 +92,10 @@ class Exchange:
     def admit(self) -> None:
         """Refuse what the headers alone condemn."""
         if b"pickle" in self.content_type.lower():
-            raise Refusal(415, "This service never unpickles. Send JSON, a form or binary tensors.")
+            raise Refusal(
+                Reason.WRONG_ENCODING,
+                "This service never unpickles. Send JSON, a form or binary tensors.",
+            )
         if int(self.headers.get(b"content-length", 0)) > self.limits.body_mib * MIB:
             raise body_too_large(self.limits)
         if len(self._load.exchanges) > self.limits.queue:

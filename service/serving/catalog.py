@@ -12,7 +12,7 @@ from ...errors import BundleError, DeviceLostError, DropserveError, InputError
 from ...runtime.bundle.folder import copy_bundle, read_bundle, read_manifest, staged, version_of
 from ...runtime.model import open_bundle
 from .. import metrics
-from ..errors import Refusal
+from ..errors import Reason, Refusal
 from ..settings import Settings
 from .served import Served
 
@@ -65,9 +65,13 @@ class Catalog:
             raise InputError(f"Set model to one of: {', '.join(self.models)}.")
         if (served := self.models.get(name)) is None:
             names = ", ".join(self.models)
-            raise Refusal(404, f"There is no model {name[:100]!r}. This server has: {names}.")
+            raise Refusal(
+                Reason.UNKNOWN, f"There is no model {name[:100]!r}. This server has: {names}."
+            )
         if version not in (None, served.version):
-            raise Refusal(404, f"Model {name!r} is served at version {served.version} alone.")
+            raise Refusal(
+                Reason.UNKNOWN, f"Model {name!r} is served at version {served.version} alone."
+            )
         return served
 
     def _run(self) -> None:

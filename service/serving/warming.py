@@ -1,15 +1,15 @@
 """Run a model before it takes requests, on a made-up input that also serves as its example."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from time import perf_counter
 
-import numpy as np
-
 from ...errors import InputError
 from ...runtime.answers.options import options_for
-from ...runtime.bundle.manifest import BATCH, Manifest
+from ...runtime.bundle.manifest import BATCH
 from ...runtime.inputs.raw_sizes import foresee
+from ...runtime.made_up import made_up, shape_at
 from ...runtime.model import Model
 from ...runtime.rows import Arrays
 from .scheduler import Pace
@@ -52,27 +52,15 @@ def warm(model: Model, *, uncertainty: bool) -> WarmUp:
 
 
 def _find_example(model: Model) -> tuple[Arrays, Arrays]:
+    specs, limits = model.manifest.inputs, model.manifest.limits
+    tried: list[Arrays] = []
     for size in AXIS_SIZES:
-        inputs = _made_up(model.manifest, size)
-        if size != AXIS_SIZES[0] and sum(a.size for a in inputs.values()) > MAX_ELEMENTS:
+        axes = {axis for spec in specs for axis in spec.shape if isinstance(axis, str)}
+        sizes = {axis: min(size, limits.get(axis, size)) for axis in axes} | {BATCH: 1}
+        if tried and sum(math.prod(shape_at(spec, sizes)) for spec in specs) > MAX_ELEMENTS:
             break
+        # Ones, since zeros are a mask that hides everything.
+        tried.append(inputs := {spec.name: made_up(spec, sizes, lambda _: 1) for spec in specs})
         with suppress(InputError):
-            inputs = {name: array.copy() for name, array in inputs.items()}
             return inputs, model.run(inputs)
-    return _made_up(model.manifest, AXIS_SIZES[0]), {}
-
-
-def _made_up(manifest: Manifest, size: int) -> Arrays:
-    """Ones, since zeros are a mask that hides everything. The arrays take no memory."""
-
-    def length(axis: int | str) -> int:
-        if isinstance(axis, int):
-            return axis
-        return 1 if axis == BATCH else min(size, manifest.limits.get(axis, size))
-
-    return {
-        spec.name: np.broadcast_to(
-            np.array(spec.vocabulary != 1, spec.dtype), [length(axis) for axis in spec.shape]
-        )
-        for spec in manifest.inputs
-    }
+    return tried[0], {}

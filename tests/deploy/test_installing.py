@@ -50,6 +50,7 @@ def test_the_demo_runs_from_a_new_install(scratch, source):
     unused = f"127.0.0.1:{free_port()}"
     needs = {
         "hf": ["export", "hf:any", "-o", "out"],
+        "webgpu": ["serve", "bundles/digits", "--device", "webgpu"],
         "ray": ["score", "bundles/digits", "rows.npy", "-o", "out.csv", "--ray", unused],
     }
     assert needs.keys() == PROJECT["project"]["optional-dependencies"].keys()
