@@ -1,12 +1,15 @@
 """Export a model as a checked bundle: the plain network, and its sampler."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from ..errors import ExportError
 from ..runtime.bundle.manifest import Precision, Task, VarianceForm
 from .jobs import names
+
+_TENSOR_FILES = (".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     model.add_argument(
         "--trust-pickle",
         action="store_true",
-        help="let --weights and --example run the code pickled in them",
+        help="let --weights, --example and --preprocessing run the code pickled in them",
     )
 
     interface = parser.add_argument_group("its inputs and outputs")
@@ -62,7 +65,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the largest size that the bundle accepts on a dynamic axis, as in tokens=512",
     )
     interface.add_argument(
-        "--example", metavar="FILE", type=Path, help="real inputs: .npy, .npz, .pt or .safetensors"
+        "--example",
+        metavar="FILE",
+        type=Path,
+        help="real inputs: .npy, .npz, .pt or .safetensors; with --preprocessing, also a table",
     )
     interface.add_argument("--task", choices=get_args(Task), help="what the outputs mean")
     interface.add_argument(
@@ -85,12 +91,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=names,
         help="a table's column names, in the model's order",
     )
-    interface.add_argument(
+    prepared = interface.add_mutually_exclusive_group()
+    prepared.add_argument(
+        "--preprocessing",
+        metavar="FILE",
+        type=Path,
+        help="a fitted scikit-learn ColumnTransformer or Pipeline, saved with joblib or pickle, "
+        "so that the bundle takes raw records",
+    )
+    prepared.add_argument(
         "--transform",
         metavar="FILE.py:NAME",
         help="the torchvision transform that prepares the model's images, so that it takes files",
     )
-    interface.add_argument(
+    prepared.add_argument(
         "--tokenizer",
         metavar="NAME_OR_PATH",
         help="a hub name, a folder or a tokenizer.json, for a text model that lacks its own",
@@ -131,6 +145,7 @@ def run(args: argparse.Namespace) -> None:
     # Without --example, a source makes one up.
     if args.precision == "int8" and not args.example:
         raise ExportError(NEEDS_EXAMPLES)
+    transformer, records = _read_table(args) if args.preprocessing else (None, None)
     source = load_source(
         Request(
             source=args.source,
@@ -141,7 +156,8 @@ def run(args: argparse.Namespace) -> None:
             trust_pickle=args.trust_pickle,
             inputs=tuple(args.input),
             limits=parse_limits(args.limit),
-            example=args.example,
+            example=None if records else args.example,
+            encoded=bool(args.preprocessing),
             task=args.task,
             class_axis=args.class_axis,
             labels=args.labels,
@@ -149,6 +165,8 @@ def run(args: argparse.Namespace) -> None:
             transform=args.transform,
         )
     )
+    if args.preprocessing:
+        source = replace(source, transform=transformer, example=records or source.example)
     for note in source.notes:
         print(note, flush=True)
     report = export_model(
@@ -164,3 +182,17 @@ def run(args: argparse.Namespace) -> None:
         **source.options(),
     )
     print(report)
+
+
+def _read_table(args: argparse.Namespace) -> tuple[Any, dict[str, Any] | None]:
+    """The transformer and, if the example is a table's file, its raw columns."""
+    from ..export.interface.encoding.table import read_encoding
+    from ..export.sources.transformer_files import read_transformer
+    from ..offline.feed.example import first_rows
+
+    transformer, notes = read_transformer(args.preprocessing, trust_pickle=args.trust_pickle)
+    for note in notes:
+        print(note, flush=True)
+    if args.example is None or args.example.suffix.lower() in _TENSOR_FILES:
+        return transformer, None
+    return transformer, first_rows(args.example, read_encoding(transformer, args.columns)[0])

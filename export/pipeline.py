@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -17,6 +17,7 @@ from ..runtime.bundle.manifest import Precision, Preprocessing, Task, TensorSpec
 from .draft import write
 from .drafting.plain import add_raw_inputs, draft_plain
 from .drafting.sampler import add_sampler
+from .drafting.table import add_table, encode_example
 from .interface.columns import ColumnNames
 from .interface.outputs import Labels, Meaning, label_names
 from .interface.specs import as_specs
@@ -31,6 +32,9 @@ from .pytorch.run.forward import plain_torch
 from .reference.original import Original
 from .report import Report
 from .verify.padding import add_padding_proof
+
+if TYPE_CHECKING:
+    from sklearn.base import BaseEstimator
 
 # Tracing changes process-wide state in torch.
 _ONE_AT_A_TIME = threading.Lock()
@@ -54,7 +58,7 @@ def export_model(
     columns: ColumnNames | None = None,
     input_scaler: Any = None,
     target_scaler: Any = None,
-    preprocessing: Preprocessing | Transform | None = None,
+    preprocessing: Preprocessing | Transform | BaseEstimator | None = None,
     files: Mapping[str, bytes] | None = None,
     rate_hint: str | None = None,
 ) -> Report:
@@ -82,9 +86,11 @@ def export_model(
     sampling = SamplingOptions(wanted=uncertainty, strip=_patterns(strip), rate_hint=rate_hint)
 
     with _exporting(), staged(destination) as folder:
+        interface, table = encode_example(interface)
         original = _read(model, interface, sampling)
         draft = draft_plain(original, meaning)
         draft = add_raw_inputs(draft, original, interface)
+        draft = add_table(draft, table)
         draft = add_sampler(draft, original, sampling)
         draft = lower(draft, original, goal)
         draft = draft.with_files(files or {})

@@ -118,7 +118,9 @@ class Service(bentoml.Service):
         schema = super().schema()
         manifests = [served.manifest for served in self.handler.catalog.models.values()]
         inputs: dict[str, Any] = {"type": "tensor", "format": "numpy-array"}
-        if manifests and all(len(m.inputs) > 1 and not m.preprocessing for m in manifests):
+        if manifests and all(
+            len(m.inputs) > 1 and not (m.preprocessing or m.table) for m in manifests
+        ):
             names = [spec.name for manifest in manifests for spec in manifest.inputs]
             inputs = {"type": "object", "properties": dict.fromkeys(names, inputs)}
         for route in schema["routes"]:

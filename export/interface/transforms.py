@@ -23,6 +23,11 @@ _SCALING = {"ToTensor", "MaybeToTensor", "ConvertImageDtype"}
 _KNOWN = "Resize, CenterCrop, Grayscale, ToTensor (or ToImage and ToDtype) and Normalize"
 
 
+def is_transformer(preprocessing: Any) -> bool:
+    """Whether it is scikit-learn's, for a table, and not a transform of images."""
+    return hasattr(preprocessing, "fit") and hasattr(preprocessing, "get_params")
+
+
 def read_transform(transform: Any, inputs: Sequence[TensorSpec]) -> ImagePreprocessing:
     """The user's own transform, for a model whose one input is images."""
     spec, channels = inputs[0], inputs[0].shape[1:2]

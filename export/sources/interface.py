@@ -28,6 +28,8 @@ def with_interface(source: Source, request: Request) -> Source:
         if not specs and isinstance(example, dict):
             specs = tuple(one for one in declared if _fits(one, example.get(one.name)))
         source = replace(source, example=example, inputs=specs)
+    elif request.encoded:
+        source = replace(source, inputs=specs or declared)
     elif specs:
         source = replace(source, example=_example_like(source, specs), inputs=specs)
     elif source.example is None and isinstance(source.model, nn.Module):

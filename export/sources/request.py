@@ -31,6 +31,8 @@ class Request:
     labels: Path | None = None
     tokenizer: str | None = None
     transform: str | None = None
+    # Whether a scikit-learn transformer makes the inputs, and so can make up an example.
+    encoded: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class Source:
         """The keyword arguments of `export_model` that this source fills."""
         others = "model", "example", "notes", "transform"
         options = {key: value for key, value in vars(self).items() if key not in others}
-        return options | {"preprocessing": self.transform or self.preprocessing}
+        return options | {
+            "preprocessing": self.preprocessing if self.transform is None else self.transform
+        }
 
 
 def parse_arguments(texts: Iterable[str]) -> dict[str, Any]:

@@ -47,6 +47,8 @@ class InputMapping:
     match: Match
     decimal: str
     run_rows: int
+    # Whether the file has no types, so that a missing value is text too.
+    all_text: bool = False
 
     def name(self, batch: Batch, row: int) -> str:
         place = None if batch.lines is None else f"line {batch.lines[row]}"
@@ -112,14 +114,23 @@ def open_source(
     wanted = wanted_names(manifest, [*columns, *labels])
     data = open_data(Path(path), manifest, wanted, encoding)
     match = match_columns(data, manifest, columns, labels)
+    all_text = data.with_numbers is not None
     if data.with_numbers:
-        fed = [name for group in match.columns for name in group] if match.kind == "arrays" else []
+        fed = _numeric_columns(manifest, match)
         with reading(data.path):
             data = data.with_numbers(
                 [*fed, *_targets(data, manifest, labels)], fed if typed else ()
             )
     rows = 1 if _runs_alone(manifest, match) else batch_size or _run_rows(data, manifest)
-    return Dataset(data, InputMapping(data.path, match, data.decimal, rows))
+    return Dataset(data, InputMapping(data.path, match, data.decimal, rows, all_text))
+
+
+def _numeric_columns(manifest: Manifest, match: Match) -> list[str]:
+    names = [name for group in match.columns for name in group]
+    if manifest.table and match.kind == "records":
+        pairs = zip(names, manifest.table.used, strict=True)
+        return [name for name, column in pairs if column.kind != "text"]
+    return names if match.kind == "arrays" else []
 
 
 def _targets(data: Data, manifest: Manifest, labels: Sequence[str]) -> list[str]:
@@ -135,7 +146,7 @@ def _targets(data: Data, manifest: Manifest, labels: Sequence[str]) -> list[str]
 def _runs_alone(manifest: Manifest, match: Match) -> bool:
     """Whether a row's answer would show its neighbours, or the padding that they bring."""
     grows = any(isinstance(axis, str) for o in manifest.outputs for axis in o.row_shape)
-    return not manifest.batchable or (match.kind != "arrays" and grows)
+    return not manifest.batchable or (match.kind in ("text", "image") and grows)
 
 
 def _run_rows(data: Data, manifest: Manifest) -> int:
@@ -147,9 +158,8 @@ def _run_rows(data: Data, manifest: Manifest) -> int:
         with reading(data.path):
             table, _ = next(data.read(1))
         size = max(size, table.nbytes // len(table) // 4)
-    if manifest.preprocessing or any(
-        spec.vocabulary and spec.shape[1:] for spec in manifest.inputs
-    ):
+    tokens = any(spec.vocabulary and spec.shape[1:] for spec in manifest.inputs)
+    if manifest.preprocessing or (tokens and not manifest.table):
         most = MAX_UNSIZED_ROWS
     # A GPU would pad any other number of rows up to a power of two.
     return 1 << max(1, min(most, RUN_ELEMENTS // size)).bit_length() - 1

@@ -1,4 +1,4 @@
-"""Turn some rows of a batch into what a model takes: images, texts or arrays by name."""
+"""Turn some rows of a batch into what a model takes: images, texts, columns or arrays."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from ...errors import InputError
-from ...runtime.bundle.manifest import Manifest, TensorSpec
+from ...runtime.bundle.manifest import Manifest, TableEncoding, TensorSpec
 from ...runtime.inputs.arrays import convert
+from ...runtime.inputs.encoding.cells import Written
 from ...runtime.inputs.tables import from_columns
 from ..read.arrow_values import decoded, numbers, take, to_values
 from .batches import Batch, InputMapping
@@ -25,8 +26,26 @@ def inputs_of(manifest: Manifest, plan: InputMapping, batch: Batch, rows: np.nda
         if not all(part.strip() for parts in texts for part in parts):
             raise InputError("The text is empty.")
         return [parts if len(parts) == 2 else parts[0] for parts in texts]
+    if manifest.table and plan.match.kind == "records":
+        return raw_columns(manifest.table, plan, table)
     pairs = zip(manifest.inputs, plan.match.columns, strict=True)
+    if manifest.table:
+        # One array may be raw rows, whose gaps are yet to be filled.
+        return {spec.name: numbers(table, n, plan.decimal, finite=False) for spec, (n,) in pairs}
     return {spec.name: _tensor(table, names, spec, plan.decimal) for spec, names in pairs}
+
+
+def raw_columns(encoding: TableEncoding, plan: InputMapping, table: pa.Table) -> dict[str, Any]:
+    """The bundle, and not the look of a cell, decides whether a column holds text or numbers."""
+    columns: dict[str, Any] = {}
+    for column, name in zip(encoding.used, plan.match.columns[0], strict=True):
+        if column.kind != "text":
+            columns[column.name] = numbers(table, name, plan.decimal, finite=False)
+        elif (cells := decoded(table[name])).type == pa.json_():
+            columns[column.name] = to_values(cells)
+        else:
+            columns[column.name] = Written(cells) if plan.all_text else cells
+    return columns
 
 
 def _texts(plan: InputMapping, table: pa.Table) -> list[list[str]]:

@@ -16,7 +16,7 @@ MAX_NUMBERED = 20_000
 
 @dataclass(frozen=True)
 class Match:
-    kind: Literal["arrays", "text", "image"]
+    kind: Literal["arrays", "records", "text", "image"]
     # For arrays, the columns of each input in turn. Otherwise one entry.
     columns: tuple[tuple[str, ...], ...]
 
@@ -31,6 +31,8 @@ def match_columns(
     data: Data, manifest: Manifest, asked: Sequence[str], taken: Sequence[str]
 ) -> Match:
     """`asked` is the user's choice of columns, if any; `taken` are those that hold labels."""
+    if asked and manifest.table:
+        return _chosen_records(_raw_names(manifest), resolve(data, asked))
     if asked:
         own = sum(manifest.table_columns.values(), ())
         return _chosen(manifest, in_order_of(own, resolve(data, asked)))
@@ -45,10 +47,11 @@ def match_columns(
     kind = candidates[0].kind
     expected = (TEXT,) if kind == "text" else sum(candidates[0].columns, ())
     missing = [name for name in expected if find(data, name) is None]
+    takes = listed(expected) if kind == "records" else ", ".join(map(str, manifest.inputs))
     advice = (
-        f"The model takes {', '.join(map(str, manifest.inputs))}. Rename the columns, or name "
+        f"The model takes {takes}. Rename the columns, or name "
         "those that feed it, in its order, with --columns A,B,C or --columns FIRST..LAST."
-        if kind == "arrays"
+        if kind in ("arrays", "records")
         else f"Rename the column of {kind}s, or name it with --columns NAME."
     )
     raise InputError(
@@ -97,7 +100,7 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 
 def _candidates(manifest: Manifest) -> list[Match]:
     """The layouts that are understood without being told, the most usual first."""
-    matches = []
+    matches = [Match("records", (_raw_names(manifest),))] if manifest.table else []
     if columns := manifest.table_columns:
         groups = [columns.get(spec.name, (spec.name,)) for spec in manifest.inputs]
         matches.append(Match("arrays", tuple(groups)))
@@ -106,12 +109,30 @@ def _candidates(manifest: Manifest) -> list[Match]:
         matches += [Match(record.kind, (group,)) for group in groups]
     matches.append(Match("arrays", tuple((spec.name,) for spec in manifest.inputs)))
     size = manifest.inputs[0].row_values
-    if len(manifest.inputs) == 1 and size and size <= MAX_NUMBERED and not columns:
+    if (
+        len(manifest.inputs) == 1
+        and size
+        and size <= MAX_NUMBERED
+        and not (columns or manifest.table)
+    ):
         name = manifest.inputs[0].name
         for joint, first in ((joint, first) for first in (0, 1) for joint in ("", "_", ".")):
             group = tuple(f"{name}{joint}{k}" for k in range(first, first + size))
             matches.append(Match("arrays", (group,)))
     return matches
+
+
+def _raw_names(manifest: Manifest) -> tuple[str, ...]:
+    return tuple(column.name for column in manifest.table.used) if manifest.table else ()
+
+
+def _chosen_records(own: tuple[str, ...], names: tuple[str, ...]) -> Match:
+    if len(names) != len(own):
+        raise InputError(
+            f"--columns names {len(names)} columns, and the model takes these {len(own)}: "
+            f"{listed(own)}. Name one for each, in that order."
+        )
+    return Match("records", (in_order_of(own, names),))
 
 
 def _chosen(manifest: Manifest, names: tuple[str, ...]) -> Match:

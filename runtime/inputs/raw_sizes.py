@@ -1,4 +1,4 @@
-"""What images or texts will take, judged before any of them is decoded."""
+"""What images, texts or records will take, judged before any of them is decoded."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..bundle.manifest import ImagePreprocessing, Preprocessing, TextPreprocessing
+from ..bundle.manifest import BATCH, ImagePreprocessing, Preprocessing, TextPreprocessing
 from ..rows import Arrays
+from .encoding.encoder import TableEncoder
 
 # Pillow holds four bytes a pixel, and turning or converting an image makes copies.
 _PIXEL_BYTES = 12
@@ -26,6 +27,27 @@ class Foreseen:
 
 def foresee(record: Preprocessing, items: Sequence[Any]) -> Foreseen:
     return _images(record, items) if record.kind == "image" else _texts(record, items)
+
+
+def most_records(given: Any, depth: int = 2) -> int:
+    """At least as many as a parsed request holds, and found at a glance."""
+    if isinstance(given, dict) and depth:
+        return max([most_records(one, depth - 1) for one in given.values()], default=1)
+    return len(given) if isinstance(given, list) or getattr(given, "ndim", 0) else 1
+
+
+def foresee_records(encoder: TableEncoder, given: Any) -> Foreseen:
+    """One short cell may become thousands of features."""
+    if (columns := encoder.forms.columns(given)) is None:
+        return Foreseen(0)
+    rows = len(columns[0])
+    arrays = {
+        spec.name: np.broadcast_to(
+            np.zeros((), spec.dtype), [rows if axis == BATCH else int(axis) for axis in spec.shape]
+        )
+        for spec in encoder.inputs
+    }
+    return Foreseen(encoder.memory(rows), arrays)
 
 
 def _images(record: ImagePreprocessing, items: Sequence[Any]) -> Foreseen:

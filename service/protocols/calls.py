@@ -12,13 +12,15 @@ from ...runtime.answers.finite import require_finite
 from ...runtime.answers.labels import require_classes, top_labels
 from ...runtime.answers.options import Options, options_for
 from ...runtime.inputs.preprocessing import is_raw
-from ...runtime.inputs.raw_sizes import foresee
+from ...runtime.inputs.raw_sizes import foresee, foresee_records, most_records
 from ...runtime.rows import Arrays
 from ..errors import too_large
 from ..serving.merging import Answer
 from ..serving.served import Served
 from ..settings import Limits
 
+# Records that encode to less are not worth a thread.
+INLINE_ENCODED_BYTES = 1 << 20
 PLAIN_OPTIONS = ("top", "truncate")
 ENSEMBLE_OPTIONS = tuple(field.name for field in dataclasses.fields(Options))
 
@@ -41,25 +43,34 @@ class InferenceRequest:
 
     @property
     def raw(self) -> bool:
+        """Whether preparing the inputs may take far more than the request's size suggests."""
+        if encoder := self.served.model.encoder:
+            return encoder.memory(most_records(self.inputs)) > INLINE_ENCODED_BYTES
         return self.served.model.preprocessor is not None and is_raw(self.inputs)
 
     def admit_items(self, limits: Limits) -> int:
-        """Refuse images or texts undecoded, or give the bytes that preparing them will take."""
-        items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
-        if len(items) > limits.items:
-            raise too_large(f"The request has {len(items):,} items", limits.items, "items")
+        """Refuse raw inputs undecoded, or give the bytes that preparing them will take."""
         record, admit = self.served.manifest.preprocessing, self.served.admit
-        assert record is not None
-        self.inputs = list(map(_image if record.kind == "image" else _text, items))
-        foreseen = foresee(record, self.inputs)
+        if encoder := self.served.model.encoder:
+            foreseen = foresee_records(encoder, self.inputs)
+        else:
+            items = self.inputs if isinstance(self.inputs, list) else [self.inputs]
+            if len(items) > limits.items:
+                raise too_large(f"The request has {len(items):,} items", limits.items, "items")
+            assert record is not None
+            self.inputs = list(map(_image if record.kind == "image" else _text, items))
+            foreseen = foresee(record, self.inputs)
         if foreseen.arrays:
             admit(foreseen.arrays, self.options, self.top)
-        admit.require(foreseen.memory, "Preparing the images or texts")
+        admit.require(
+            foreseen.memory, f"Preparing the {'records' if encoder else 'images or texts'}"
+        )
         return foreseen.memory
 
     def prepare(self, abandoned: Callable[[], bool]) -> Arrays:
         """Validated arrays. The parsed JSON, many times their size, is let go."""
-        inputs = _Interruptible(self.inputs, abandoned) if self.raw else self.inputs
+        slow = self.served.model.preprocessor and self.raw
+        inputs = _Interruptible(self.inputs, abandoned) if slow else self.inputs
         self.inputs = None
         return self.served.model.prepare(inputs, truncate=self.truncate)
 

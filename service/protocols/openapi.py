@@ -93,6 +93,8 @@ def _signature(served: Served) -> str:
     """An indented block, in which Markdown leaves the user's names as they are."""
     lines = [f"{served.name}, version {served.version}"]
     lines += [f"  takes {spec}" for spec in served.manifest.inputs]
+    if table := served.manifest.table:
+        lines.append(f"  encoded from records of {', '.join(column.name for column in table.used)}")
     if served.model.preprocessor:
         lines.append(f"  or {served.model.preprocessor.kind}s")
     lines += [f"  gives {spec}" for spec in served.manifest.outputs]

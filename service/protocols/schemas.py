@@ -9,11 +9,11 @@ import numpy as np
 
 from ...runtime.answers.estimate import FIELDS
 from ...runtime.answers.options import MAX_SEED, options_for
-from ...runtime.bundle.manifest import TensorSpec
+from ...runtime.bundle.manifest import TableColumn, TableEncoding, TensorSpec
 from ..serving.served import Served
 from ..settings import Limits
 from .calls import ENSEMBLE_OPTIONS
-from .tensors import BYTES, DATATYPES, DTYPES
+from .tensors import BYTES, DATATYPES, DTYPES, column_tensors
 
 type Schema = dict[str, Any]
 
@@ -21,6 +21,8 @@ OBJECT: Schema = {"type": "object"}
 _TEXT: Schema = {"type": "string"}
 _FLAG: Schema = {"type": "boolean"}
 _COUNT: Schema = {"type": "integer", "minimum": 1}
+# More categories than this would swamp the page.
+_MOST_LISTED = 100
 
 
 def _list(items: Schema, **more: Any) -> Schema:
@@ -86,7 +88,9 @@ def request(served: Served, known: Schema) -> Schema:
     forms = [_object({spec.name: _array(spec) for spec in specs})]
     if len(specs) == 1:
         forms.append(_array(specs[0]))
-    if served.manifest.takes_one_table:
+    if served.manifest.table:
+        forms = _records(served.manifest.table) + forms
+    elif served.manifest.takes_one_table:
         table = {**OBJECT, "required": list(sum(served.manifest.table_columns.values(), ()))}
         forms += table, _list(table, minItems=1)
     if preprocessor := served.model.preprocessor:
@@ -110,9 +114,11 @@ def form(models: Sequence[Served], known: Schema) -> Schema:
 
 
 def v2_request(served: Served, known: Schema) -> Schema:
+    table = served.manifest.table
+    takes = [column.name for column in table.used] if table else map(str, served.manifest.inputs)
     tensor = _object(
         {
-            "name": {**_TEXT, "description": ", ".join(map(str, served.manifest.inputs))},
+            "name": {**_TEXT, "description": ", ".join(takes)},
             "shape": _list(_COUNT),
             "datatype": _one_of([*DTYPES, BYTES]),
             "data": _list({}),
@@ -135,6 +141,8 @@ def v2_request(served: Served, known: Schema) -> Schema:
 
 def example(served: Served, *, sampled: bool) -> dict[str, Any]:
     fields = {"model": served.name, **(options_for(served.manifest).ensemble if sampled else {})}
+    if table := served.manifest.table:
+        return {**fields, "inputs": [{column.name: column.example for column in table.used}]}
     if (item := _example_item(served)) is None:
         return {**fields, "inputs": served.trial.inputs}
     top = {"top": 5} if served.manifest.has_probabilities else {}
@@ -142,6 +150,9 @@ def example(served: Served, *, sampled: bool) -> dict[str, Any]:
 
 
 def v2_example(served: Served) -> dict[str, Any]:
+    if table := served.manifest.table:
+        pairs = zip(column_tensors(table), table.used, strict=True)
+        return {"inputs": [{**one, "shape": [1], "data": [c.example]} for one, c in pairs]}
     if item := _example_item(served):
         name = served.model.preprocessor and served.model.preprocessor.kind
         return {"inputs": [{"name": name, "shape": [1], "datatype": BYTES, "data": [item]}]}
@@ -166,6 +177,22 @@ def _example_item(served: Served) -> str | None:
 
 def _one_of(names: list[str]) -> Schema:
     return {**_TEXT, "enum": names}
+
+
+def _records(table: TableEncoding) -> list[Schema]:
+    """A list of records, one record, or a list for each column. Other keys are ignored."""
+    cells = {column.name: _cell(column) for column in table.used}
+    record = {**OBJECT, "properties": cells, "required": list(cells)}
+    columns = {name: _list(cell, minItems=1) for name, cell in cells.items()}
+    return [_list(record, minItems=1), record, {**record, "properties": columns}]
+
+
+def _cell(column: TableColumn) -> Schema:
+    schema: Schema = {"type": "string" if column.kind == "text" else column.kind}
+    missing = len(column.categories)
+    if missing + 1 in column.refused and 0 < missing <= _MOST_LISTED:
+        schema["enum"] = [c for k, c in enumerate(column.categories) if k not in column.refused]
+    return schema if missing in column.refused else _or_null(schema)
 
 
 def _array(spec: TensorSpec) -> Schema:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ...runtime.bundle.manifest import TensorSpec
+from ...runtime.bundle.manifest import TableEncoding, TensorSpec
 from ...runtime.inputs.arrays import as_array, convert
 from ..errors import require_known
 
@@ -72,6 +72,12 @@ def read_tensors(
     return tensors
 
 
+def column_tensors(table: TableEncoding) -> list[dict[str, Any]]:
+    """A tensor for each raw column."""
+    datatypes = {"text": BYTES, "boolean": "BOOL", "number": "FP64"}
+    return [{"name": c.name, "datatype": datatypes[c.kind], "shape": [-1]} for c in table.used]
+
+
 def write_tensor(name: str, array: np.ndarray, binary: list[bytes] | None) -> dict[str, Any]:
     """The tensor's JSON. Given a list, its data is added there instead."""
     datatype = DATATYPES.get(array.dtype, BYTES)
@@ -128,10 +134,14 @@ def _from_json(
     if datatype == BYTES:
         if all(isinstance(row, list) and [len(row)] == shape[1:] for row in data):
             data = [string for row in data for string in row]
-        if not all(isinstance(string, str) for string in data):
+        # A null is a table's missing value, and is refused later wherever text is needed.
+        if not all(isinstance(string, str | None) for string in data):
             raise _wrong(name, "is BYTES, so its data must be strings")
         return _rows(data, name, shape)
     dtype = DTYPES[datatype]
+    if spec is None and dtype.kind != "f" and type(data) is list and None in data:
+        # A column with a gap, which only a float can hold.
+        dtype, data = DTYPES["FP64"], [int(one) if type(one) is bool else one for one in data]
     # Where the datatype is the model's own, validating the input does the conversion.
     own = spec if spec and dtype == spec.dtype else None
     declared = own or TensorSpec(name=name, dtype=dtype.name, shape=tuple(shape), finite=False)
@@ -156,6 +166,8 @@ def _from_binary(data: memoryview, name: str, shape: list[int], datatype: str) -
 
 
 def _from_base64(row: Any, name: str) -> Any:
+    if row is None:
+        return None
     if isinstance(row, list):
         return [_from_base64(string, name) for string in row]
     try:

@@ -18,7 +18,15 @@ from ..serving.catalog import Catalog
 from ..serving.merging import Answer
 from ..serving.served import Served
 from .calls import ENSEMBLE_OPTIONS, PLAIN_OPTIONS, InferenceRequest, Reply, flag, make_call
-from .tensors import DATATYPES, MAX_TENSORS, parameters_of, read_tensors, write_tensor
+from .tensors import (
+    BYTES,
+    DATATYPES,
+    MAX_TENSORS,
+    column_tensors,
+    parameters_of,
+    read_tensors,
+    write_tensor,
+)
 
 PLATFORM = "onnx_onnxv1"
 KEYS = ("id", "parameters", "inputs", "outputs", "model_name")
@@ -46,11 +54,12 @@ def server_metadata() -> dict[str, Any]:
 
 
 def model_metadata(served: Served) -> dict[str, Any]:
+    table = served.manifest.table
     return {
         "name": served.name,
         "versions": [served.version],
         "platform": PLATFORM,
-        "inputs": [_metadata(spec) for spec in served.manifest.inputs],
+        "inputs": column_tensors(table) if table else [*map(_metadata, served.manifest.inputs)],
         "outputs": [_metadata(spec) for spec in served.manifest.outputs],
     }
 
@@ -60,12 +69,16 @@ def model_config(served: Served) -> dict[str, Any]:
 
     def tensors(side: str) -> list[dict[str, Any]]:
         return [
-            {"name": t["name"], "data_type": f"TYPE_{t['datatype']}", "dims": t["shape"]}
+            {"name": t["name"], "data_type": _config_type(t["datatype"]), "dims": t["shape"]}
             for t in model_metadata(served)[f"{side}s"]
         ]
 
     sides = {side: tensors(side) for side in ("input", "output")}
     return {"name": served.name, "platform": PLATFORM, "max_batch_size": 0, **sides}
+
+
+def _config_type(datatype: str) -> str:
+    return "TYPE_STRING" if datatype == BYTES else f"TYPE_{datatype}"
 
 
 def _metadata(spec: TensorSpec) -> dict[str, Any]:
@@ -92,7 +105,8 @@ def decode(
     call = make_call(
         served, None, given, partial(_encode, _id(request), wanted, binary), sampled=sampled
     )
-    strings = 2 * exchange.limits.items
+    # A table's strings are short, and the size of the body bounds their number.
+    strings = len(body) if served.manifest.table else 2 * exchange.limits.items
     tail = memoryview(body)[split:]
     call.inputs = read_tensors(
         request.get("inputs"), tail, served.inputs, strings, given.get("content_type")

@@ -8,11 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from ....errors import ExportError, InputError
-from ....runtime.bundle.manifest import BATCH, Check, Manifest, TableEncoding, TensorSpec
+from ....runtime.bundle.manifest import BATCH, Check, TableEncoding, TensorSpec
 from ....runtime.inputs.arrays import convert
-from ....runtime.inputs.encoding.cells import as_list
+from ....runtime.inputs.encoding.cells import Written, as_list
 from ....runtime.inputs.encoding.encoder import TableEncoder
-from ....runtime.inputs.encoding.forms import Forms
+from ....runtime.inputs.encoding.forms import Forms, listed
 from ....runtime.inputs.tables import as_table, column_labels
 from .description import describe
 from .proof import fitted_on, ordinary_rows, plain_encoder, prove
@@ -28,11 +28,22 @@ class ProvenTable:
     # What the network itself takes.
     example: Any
 
-    def added_to(self, manifest: Manifest) -> Manifest:
-        checks = (*manifest.checks, self.check)
-        return manifest.model_copy(
-            update={"table": self.encoding, "checks": checks, "columns": None}
-        )
+    def notes(self, inputs: Sequence[TensorSpec]) -> list[str]:
+        """Which columns feed which input, since no check can tell that from a wrong order."""
+        names = {
+            place: column.name
+            for column in self.encoding.used
+            for place in (
+                *(feature.place for feature in column.numbers),
+                *(cell[0] for lookup in column.lookups for cell in lookup if cell),
+            )
+        }
+        notes, start = [], 0
+        for spec in inputs:
+            places = range(start, start := start + (spec.row_values or 0))
+            fed = list(dict.fromkeys(names[place] for place in places if place in names))
+            notes.append(f"Preprocessing: {spec.name} is encoded from the columns {listed(fed)}.")
+        return notes
 
     def require_fit(self, inputs: Sequence[TensorSpec]) -> None:
         _require_width(self.encoding, inputs)
@@ -49,10 +60,6 @@ class ProvenTable:
                 f"The preprocessing does not fit the model. {error} Its features are dealt to the "
                 "model's inputs in turn, so the two must be in one order."
             ) from None
-
-
-def is_transformer(preprocessing: Any) -> bool:
-    return hasattr(preprocessing, "fit") and hasattr(preprocessing, "get_params")
 
 
 def read_encoding(transformer: Any, columns: Any = None) -> tuple[TableEncoding, list[Any]]:
@@ -96,7 +103,9 @@ def read_table(
         encoded = None if raw is None else plain_encoder(encoding).encode(raw)
     except InputError as error:
         raise ExportError(f"The example does not fit the preprocessing. {error}") from None
-    own = [] if raw is None or example is None else [as_list(c[:_OWN_ROWS]) for c in raw]
+    # The cells of a CSV file are not yet values that scikit-learn could be given.
+    typed = example is not None and not any(isinstance(column, Written) for column in raw or ())
+    own = [as_list(column[:_OWN_ROWS]) for column in raw or ()] if typed else []
     rows, dtype = prove(transformer, encoding, gaps, [*map(list, zip(*own, strict=True))])
     if encoded is not None and specs:
         _require_width(encoding, specs)

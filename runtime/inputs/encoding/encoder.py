@@ -22,7 +22,7 @@ class TableEncoder:
     """Safe to share between threads. The encoded row is dealt to `inputs` in turn."""
 
     def __init__(self, encoding: TableEncoding, inputs: Sequence[TensorSpec]) -> None:
-        self._inputs, self._used = inputs, encoding.used
+        self.inputs, self._used = inputs, encoding.used
         self.forms = Forms(encoding, [spec.name for spec in inputs])
         single = all(spec.dtype == "float32" for spec in inputs)
         self._blank = np.array(encoding.blank, np.float32 if single else np.float64)
@@ -53,7 +53,7 @@ class TableEncoder:
 
     def deal(self, encoded: np.ndarray) -> Arrays:
         arrays, start = {}, 0
-        for spec in self._inputs:
+        for spec in self.inputs:
             stop = start + (spec.row_values or 0)
             array = encoded[:, start:stop].reshape(-1, *map(int, spec.row_shape))
             arrays[spec.name] = np.moveaxis(array, 0, axis) if (axis := spec.batch_axis) else array

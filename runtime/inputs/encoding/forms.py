@@ -75,8 +75,8 @@ class Forms:
         if width == self._width != len(self._names) and len(self._inputs) == 1:
             return None
         raise InputError(
-            f"This model takes records or a table with the columns {_listed(self._names)}. Without "
-            f"names, each row must hold these {len(self._all)} values: {_listed(self._all)}."
+            f"This model takes records or a table with the columns {listed(self._names)}. Without "
+            f"names, each row must hold these {len(self._all)} values: {listed(self._all)}."
         )
 
     def _lacking(self, which: str, has: list[Any]) -> InputError:
@@ -84,7 +84,7 @@ class Forms:
         lacks = [name for name in self._names if counts[name] != 1]
         fault = "lacks or repeats" if any(counts[name] for name in lacks) else "lacks"
         return InputError(
-            f"{which} {fault} the model's columns: {_listed(lacks)}. It has: {_listed(has)}. "
+            f"{which} {fault} the model's columns: {listed(lacks)}. It has: {listed(has)}. "
             "A missing value is sent as null (None in Python)."
         )
 
@@ -104,6 +104,6 @@ def _column(values: Any, name: str) -> Any:
     return np.asarray(values).reshape(-1)
 
 
-def _listed(names: Sequence[Any]) -> str:
+def listed(names: Sequence[Any]) -> str:
     more = f" and {len(names) - 50:,} more" if len(names) > 50 else ""
     return ", ".join(str(name)[:60] for name in names[:50]) + more
