@@ -22,8 +22,9 @@ lint: install .venv/dev
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# WITHIN=seconds takes only a share, which changes from day to day.
 test-slow: install .venv/dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(if $(WITHIN),--seconds $(WITHIN))
 
 test-gpu: install .venv/dev
 	DROPSERVE_REQUIRE_GPU=1 $(BIN)/pytest tests/gpu
@@ -38,10 +39,10 @@ test-gpu: install .venv/dev
 	touch $@
 
 $(LINKED): pyproject.toml .venv/created
-	$(BIN)/pip install --quiet -e . --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet --no-compile -e . --config-settings editable_mode=strict
 	rm -f .venv/linked-*
 	touch $@
 
 .venv/dev: pyproject.toml .venv/created | $(LINKED)
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-compile --group dev
 	touch $@

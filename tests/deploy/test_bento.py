@@ -43,7 +43,7 @@ def test_bentoml_build_gives_a_bento_that_serves(bento, mlp, tmp_path):
     assert_bento_serves(sys.executable, environment, mlp, tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.slow(seconds=120)
 def test_the_bento_serves_from_its_own_requirements_and_source(bento, mlp, scratch):
     path, environment = bento
     # Only what the Bento's Dockerfile has copied by the time that it installs the package.

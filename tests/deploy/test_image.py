@@ -17,7 +17,7 @@ from deploying import (
     wait_until_ready,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow(seconds=120)
 
 
 def build(folder, service):

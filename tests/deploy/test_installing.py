@@ -6,7 +6,7 @@ import sys
 import pytest
 from deploying import PROJECT, copy_of_checkout, free_port, run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow(seconds=240)
 
 
 def wheel(checkout):

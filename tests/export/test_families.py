@@ -12,7 +12,7 @@ from torch import nn
 import dropserve
 from dropserve.export import export_model
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.slow(seconds=60)
 
 
 @dataclass(frozen=True)

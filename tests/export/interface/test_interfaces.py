@@ -208,7 +208,7 @@ def test_weights_too_large_for_protobuf_go_into_files_of_their_own(tmp_path, mon
     assert bundle.uncertainty(x)["output"].variance.min() > 0
 
 
-@pytest.mark.slow
+@pytest.mark.slow(seconds=90)
 def test_weights_over_two_gigabytes(tmp_path):
     model = nn.Sequential(nn.Linear(16_500, 16_500), nn.Dropout(), nn.Linear(16_500, 16_500)).eval()
     x = rows(1, 16_500)

@@ -92,7 +92,7 @@ def attention(tmp_path_factory):
 
 PEAK = """
 import resource, sys, numpy, psutil, dropserve
-from dropserve.runtime.options import Options
+from dropserve.runtime.answers.options import Options
 resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
 model, process = dropserve.load(sys.argv[1], "cpu", 1), psutil.Process()
 options = Options(2) if sys.argv[2] == "sampled" else None

@@ -16,6 +16,7 @@ from starlette.testclient import TestClient
 from dropserve.cli.local_server import COMMAND
 from dropserve.cli.main import main
 from dropserve.runtime.bundle.folder import read_manifest, staged, write_manifest
+from dropserve.runtime.engine.device import DeviceChoice
 from dropserve.service import create_service, startup
 from dropserve.service.serving import catalog
 
@@ -27,8 +28,8 @@ def copy(bundle, tmp_path):
     return shutil.copytree(bundle("mlp"), tmp_path / "mlp")
 
 
-def refusal(capsys, *arguments):
-    assert main(["serve", "--port", "0", *map(str, arguments)]) == 1
+def refusal(capsys, *arguments, port=0):
+    assert main(["serve", "--port", str(port), *map(str, arguments)]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     return line
 
@@ -62,7 +63,7 @@ def test_a_graph_that_only_the_worker_finds_broken_ends_the_command(copy):
 
 def test_a_port_in_use_ends_the_command(bundle, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "in use" in refusal(capsys, bundle("mlp"), "--port", taken.getsockname()[1])
+        assert "in use" in refusal(capsys, bundle("mlp"), port=taken.getsockname()[1])
 
 
 @pytest.mark.parametrize(
@@ -85,14 +86,17 @@ def test_two_bundles_cannot_share_a_name(bundle, copy, capsys):
 
 def test_each_worker_gets_its_own_gpu(monkeypatch):
     monkeypatch.setattr(startup, "gpu_count", lambda: 2)
-    assert startup.default_workers("auto") == 2
-    assert [startup.worker_device("auto", i) for i in range(3)] == ["cuda:0", "cuda:1", "cuda:0"]
-    assert (startup.default_workers("cuda:1"), startup.worker_device("cuda:1", 0)) == (1, "cuda:1")
+    auto, one = DeviceChoice(gpu_memory=3), DeviceChoice("cuda:1")
+    assert startup.default_workers(auto) == 2
+    assert [startup.worker_device(auto, i) for i in range(3)] == [
+        DeviceChoice(f"cuda:{i}", 3) for i in (0, 1, 0)
+    ]
+    assert (startup.default_workers(one), startup.worker_device(one, 0)) == (1, one)
 
 
 def test_ready_means_loaded_and_warmed(bundle, monkeypatch):
-    go, load = threading.Event(), catalog.load
-    monkeypatch.setattr(catalog, "load", lambda *arguments: go.wait(60) and load(*arguments))
+    go, load = threading.Event(), catalog.open_bundle
+    monkeypatch.setattr(catalog, "open_bundle", lambda *arguments: go.wait(60) and load(*arguments))
     probes = ("/livez", "/v2/health/live", "/readyz", "/v2/health/ready", "/v2/models/mlp/ready")
     with TestClient(create_service(bundle("mlp")).to_asgi()) as client:
         assert [client.get(path).status_code for path in probes] == [200, 200, 503, 503, 503]
