@@ -5,6 +5,9 @@ import re
 from ...errors import DeviceError, InputError
 from .device import Device
 
+# Some providers narrow an index to 32 bits.
+BEYOND_ANY_TABLE = 2**31 - 1
+
 _MEMORY = re.compile(r"allocate memory|bad_alloc|out of memory|Available memory of|ALLOC_FAILED")
 _DEVICE = re.compile(r"(?i)cuda|cudnn|cublas|webgpu.*(error|fail)|wgsl|shader")
 # What an operator says of operands that do not suit it, which valid inputs of some sizes lead to.
@@ -28,6 +31,8 @@ def explain(error: Exception, device: Device) -> Exception:
         advice = " Raise --gpu-memory." if device.capped else ""
         return OutOfMemoryError(f"The device {device} ran out of memory: {cause}{advice}")
     if "while running" in text and _UNSUITED.search(cause) and not _DEVICE.search(cause):
+        # The graph's guard has put that number in the place of a negative index.
+        cause = cause.replace(f"idx={BEYOND_ANY_TABLE}", "a negative index")
         return InputError(f"The network cannot run on this input: {cause}")
     return DeviceError(f"ONNX Runtime failed on the device {device}: {cause}")
 

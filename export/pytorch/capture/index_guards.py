@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-# Some providers narrow an index to 32 bits.
-_BEYOND = 2**31 - 1
+from ....runtime.engine.failures import BEYOND_ANY_TABLE
+
 # By function: the position and the keyword of its table, its axis and its index.
 _BY_ROW = ((1, "weight"), None, (0, "input"))
 _NATIVE = ((0, "weight"), None, (1, "indices"))
@@ -47,7 +47,7 @@ class IndexGuards(TorchFunctionMode):
             return func(*args, **kwargs or {})
         table, axis, at = (p and next((k for k in p if k in given), None) for p in places)
         index, axis = given[at], 0 if axis is None else given[axis]
-        given[at] = torch.where(index < 0, _BEYOND, index)
+        given[at] = torch.where(index < 0, BEYOND_ANY_TABLE, index)
         result = func(*[given.pop(position) for position in range(len(args))], **given)
         if name in _WRITING or any(index is one for one in self._checked):
             return result
@@ -67,7 +67,9 @@ class IndexGuards(TorchFunctionMode):
         rows = self.__torch_function__(F.embedding, (), (index, table), options)
         if given["per_sample_weights"] is not None:
             rows = rows * given["per_sample_weights"].unsqueeze(-1)
-        kept = (index != (_BEYOND if padding is None else padding % len(table))).unsqueeze(-1)
+        kept = (index != (BEYOND_ANY_TABLE if padding is None else padding % len(table))).unsqueeze(
+            -1
+        )
         count = kept.long().sum(1)
         if given["mode"] == "max":
             return rows.masked_fill(~kept, -torch.inf).amax(1).masked_fill(count == 0, 0)
@@ -79,7 +81,7 @@ class IndexGuards(TorchFunctionMode):
         if isinstance(classes, int) and classes < 0:
             return F.one_hot(index)
         looked_up = F.embedding(
-            torch.where(index < 0, _BEYOND, index), torch.arange(classes).unsqueeze(1)
+            torch.where(index < 0, BEYOND_ANY_TABLE, index), torch.arange(classes).unsqueeze(1)
         )
         return (looked_up == torch.arange(classes)).long()
 
