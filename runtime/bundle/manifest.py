@@ -201,6 +201,7 @@ class NumberStep(Record):
         "is_missing",
         "equals",
         "scale",
+        "stretch",
         "clip",
         "box_cox",
         "yeo_johnson",

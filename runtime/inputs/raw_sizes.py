@@ -33,7 +33,7 @@ def most_records(given: Any, depth: int = 2) -> int:
     """At least as many as a parsed request holds, and found at a glance."""
     if isinstance(given, dict) and depth:
         return max([most_records(one, depth - 1) for one in given.values()], default=1)
-    return len(given) if isinstance(given, list) or getattr(given, "ndim", 0) else 1
+    return len(given) if isinstance(given, list) or getattr(given, "ndim", False) else 1
 
 
 def foresee_records(encoder: TableEncoder, given: Any) -> Foreseen:

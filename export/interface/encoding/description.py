@@ -10,7 +10,6 @@ from ....errors import ExportError
 from ....runtime.bundle.manifest import (
     EncodedCell,
     NumberFeature,
-    NumberStep,
     TableColumn,
     TableEncoding,
 )
@@ -59,7 +58,11 @@ def _column(
     column = TableColumn(
         name=name,
         kind="text" if text else "boolean" if flags else "number",
-        example=accepted[0] if accepted else "text" if text else _typical(numbers, fills),
+        example=accepted[0]
+        if accepted
+        else "text"
+        if text
+        else _typical(numbers),
         numbers=tuple(numbers),
         categories=tuple(known) if lookups else (),
         lookups=tuple(lookups),
@@ -70,7 +73,8 @@ def _column(
 
 def _values_seen(features: list[Feature]) -> tuple[list[Any], list[Any], Any]:
     """The raw values that some step tells apart, those that imputers put in, and the gap."""
-    categories, markers, fills = [], [], []
+    categories: list[Any] = []
+    markers, fills = [], []
     # The features of a one-hot encoding share their steps, which are read once.
     for step in {id(step): step for one in features for step in one.raw_steps}.values():
         if isinstance(step, Recoded):
@@ -129,15 +133,24 @@ def _stored(value: Any) -> float | None:
     return None if value is REJECTED or is_missing(value) else float(value)
 
 
-def _typical(numbers: list[NumberFeature], fills: list[Any]) -> float:
-    """A value like those of training, as far as the steps show them."""
-    steps: list[NumberStep] = [step for feature in numbers for step in feature.steps]
-    first = next((s for s in steps if s.name not in ("fill", "replace", "is_missing")), None)
-    value = 1.0
-    if first and first.name == "scale" and first.values[1]:
-        value = first.values[0] + 1 / first.values[1]
-    elif first and first.name.startswith("quantile"):
-        value = first.values[len(first.values) // 2]
-    elif fills and fills[0] > 0:
-        value = fills[0]
-    return float(f"{value:.6g}")
+def _typical(numbers: Sequence[NumberFeature]) -> float:
+    start, unit = usual_span(numbers)
+    return round(start, 2 - math.floor(math.log10(unit or 1)))
+
+
+def usual_span(numbers: Sequence[NumberFeature]) -> tuple[float, float]:
+    """A value like those of training and a step up from it, as far as the steps show them."""
+    start = 1.0
+    for step in (step for feature in numbers for step in feature.steps):
+        match step.name, step.values:
+            case "scale", (centre, unit):
+                return centre + unit / 2, unit
+            case "stretch", (factor, shift) if factor > 0:
+                return (1 - shift) / factor, 1 / factor
+            case "quantile_uniform" | "quantile_normal", known:
+                return known[len(known) // 2], (known[-1] - known[0]) / 4
+            case "fill" | "replace", (*_, fill) if fill > 0:
+                start = fill
+            case "box_cox" | "yeo_johnson", _:
+                break
+    return start, start

@@ -9,9 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from ....errors import ExportError, InputError
-from ....runtime.bundle.manifest import BATCH, TableColumn, TableEncoding, TensorSpec
+from ....runtime.bundle.manifest import BATCH, TableEncoding, TensorSpec
 from ....runtime.inputs.encoding.cells import is_missing, shown
 from ....runtime.inputs.encoding.encoder import TableEncoder
+from .description import usual_span
 
 type RawRow = list[Any]
 
@@ -29,7 +30,8 @@ def plain_encoder(encoding: TableEncoding) -> TableEncoder:
 
 def ordinary_rows(encoding: TableEncoding, count: int) -> list[RawRow]:
     """Rows of the columns in use, which go through the categories and vary the numbers."""
-    random, columns = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    columns: list[list[Any]] = []
     for column in encoding.used:
         refused = set(column.refused)
         if known := [name for k, name in enumerate(column.categories) if k not in refused]:
@@ -37,7 +39,8 @@ def ordinary_rows(encoding: TableEncoding, count: int) -> list[RawRow]:
         elif isinstance(column.example, str | None):
             columns.append([column.example] * count)
         else:
-            columns.append((column.example + _unit(column) * random.random(count)).tolist())
+            start, unit = usual_span(column.numbers)
+            columns.append((start + unit * random.random(count)).tolist())
     return [list(row) for row in zip(*columns, strict=True)]
 
 
@@ -50,7 +53,7 @@ def prove(
     encoder, reference = plain_encoder(encoding), _Reference(transformer, encoding, gaps)
     compared, doubtful = 0, []
     for block in batched([*rows, *_edge_rows(encoding)], _BLOCK_ROWS, strict=False):
-        answered = [(row, _encoded(encoder, row)) for row in block]
+        answered = list(zip(block, _encoded(encoder, block), strict=True))
         whole = [(row, ours) for row, ours in answered if not _has_gap(ours)]
         doubtful += [row for row, ours in answered if _has_gap(ours)]
         if whole:
@@ -61,7 +64,7 @@ def prove(
             compared += len(whole)
     chosen = np.random.default_rng(0).permutation(len(doubtful))[:_MOST_REFUSALS]
     for row in (doubtful[k] for k in chosen):
-        ours, theirs = _encoded(encoder, row), reference([row])
+        ours, theirs = _encoded(encoder, [row])[0], reference([row])
         if not (isinstance(theirs, Exception) or (ours is None and not np.isfinite(theirs).all())):
             _require_same(row, ours, theirs, encoding)
     if not compared:
@@ -82,29 +85,20 @@ def _edge_rows(encoding: TableEncoding) -> Iterator[RawRow]:
         elif column.lookups:
             values.append(max(map(float, column.categories), default=0) + 1)
         if column.numbers:
-            centre, unit = float(column.example or 0), _unit(column)
+            centre, unit = usual_span(column.numbers)
             values += [0.0, centre - 1.5 * unit, centre - 50 * unit, centre + 50 * unit]
             steps = [step for feature in column.numbers for step in feature.steps]
             values += [step.values[0] for step in steps if step.name in ("replace", "equals")]
         yield from ([*usual[:k], value, *usual[k + 1 :]] for value in values)
 
 
-def _unit(column: TableColumn) -> float:
-    for step in (step for feature in column.numbers for step in feature.steps):
-        if step.name == "scale" and step.values[1]:
-            return 1 / step.values[1]
-        if step.name.startswith("quantile"):
-            return (step.values[-1] - step.values[0]) / 4
-        if step.name in ("box_cox", "yeo_johnson"):
-            break
-    return abs(float(column.example or 1))
-
-
-def _encoded(encoder: TableEncoder, row: RawRow) -> np.ndarray | None:
+def _encoded(encoder: TableEncoder, rows: Sequence[RawRow]) -> list[np.ndarray | None]:
+    """Each row as a table of its own, or None where it is refused."""
     try:
-        return encoder.encode([[value] for value in row])
+        return list(encoder.encode([*map(list, zip(*rows, strict=True))])[:, None])
     except InputError:
-        return None
+        half = len(rows) // 2
+        return _encoded(encoder, rows[:half]) + _encoded(encoder, rows[half:]) if half else [None]
 
 
 def _has_gap(encoded: np.ndarray | None) -> bool:

@@ -76,7 +76,7 @@ class Translation:
             if len(chosen):
                 made = self._follow(step, [given[k] for k in chosen], f"{path}/{name}")
                 weight = (whole.transformer_weights or {}).get(name)
-                yield from made if weight is None else [f.then(_scale(0, weight)) for f in made]
+                yield from made if weight is None else [f.then(_stretch(weight, 0)) for f in made]
 
     def _impute(self, imputer: Any, given: Features) -> Features:
         filled = [
@@ -156,8 +156,12 @@ def _named(step: Any, path: str) -> str:
     return type(step).__name__ + (f" ({path[1:]})" if path else "")
 
 
-def _scale(centre: float, factor: float) -> NumberStep:
-    return NumberStep(name="scale", values=(centre, factor))
+def _scale(centre: float, unit: float) -> NumberStep:
+    return NumberStep(name="scale", values=(centre, unit))
+
+
+def _stretch(factor: float, shift: float) -> NumberStep:
+    return NumberStep(name="stretch", values=(factor, shift))
 
 
 def _clip(low: float, high: float, scaler: Any) -> list[NumberStep]:
@@ -166,21 +170,21 @@ def _clip(low: float, high: float, scaler: Any) -> list[NumberStep]:
 
 def _standard(scaler: Any, k: int) -> list[NumberStep]:
     unit = float(scaler.scale_[k]) if scaler.with_std else 1
-    return [_scale(scaler.mean_[k] if scaler.with_mean else 0, 1 / unit)]
+    return [_scale(scaler.mean_[k] if scaler.with_mean else 0, unit)]
 
 
 def _robust(scaler: Any, k: int) -> list[NumberStep]:
     unit = float(scaler.scale_[k]) if scaler.with_scaling else 1
-    return [_scale(scaler.center_[k] if scaler.with_centering else 0, 1 / unit)]
+    return [_scale(scaler.center_[k] if scaler.with_centering else 0, unit)]
 
 
 def _min_max(scaler: Any, k: int) -> list[NumberStep]:
-    factor, (low, high) = float(scaler.scale_[k]), scaler.feature_range
-    return [_scale(-float(scaler.min_[k]) / factor, factor), *_clip(low, high, scaler)]
+    low, high = scaler.feature_range
+    return [_stretch(scaler.scale_[k], scaler.min_[k]), *_clip(low, high, scaler)]
 
 
 def _max_abs(scaler: Any, k: int) -> list[NumberStep]:
-    return [_scale(0, 1 / float(scaler.scale_[k])), *_clip(-1, 1, scaler)]
+    return [_scale(0, scaler.scale_[k]), *_clip(-1, 1, scaler)]
 
 
 def _power(scaler: Any, k: int) -> list[NumberStep]:

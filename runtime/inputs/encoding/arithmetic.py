@@ -68,7 +68,9 @@ _STEPS: dict[str, Callable[..., np.ndarray]] = {
     "replace": lambda x, marker, value: np.where(x == marker, value, x),
     "is_missing": np.isnan,
     "equals": lambda x, marker: np.where(np.isnan(x), x, x == marker),
-    "scale": lambda x, centre, factor: (x - centre) * factor,
+    # Two forms, each rounded as its scalers round: a quantile after them jumps at a tie.
+    "scale": lambda x, centre, unit: (x - centre) / unit,
+    "stretch": lambda x, factor, shift: x * factor + shift,
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     "box_cox": lambda x, power: _box_cox(np.log(np.where(x > 0, x, math.nan)), power),
     "yeo_johnson": _yeo_johnson,

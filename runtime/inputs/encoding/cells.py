@@ -32,6 +32,8 @@ class Written:
 
 
 def is_missing(cell: Any) -> bool:
+    if type(cell) is float:
+        return cell != cell
     if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
         return True
     return isinstance(cell, _NUMBERS) and bool(cell != cell)
@@ -118,7 +120,9 @@ class Categories:
         if self._column.kind != "text":
             if not _is_number(cell) or abs(cell) == np.inf:
                 raise InputError("and its categories are numbers or booleans")
-            return self._slots.get(cell, self.unknown)
+            # A fraction that was a float32 in training has other digits as a double.
+            single = float(np.float32(cell)) if abs(cell) < 2**23 else 0
+            return self._slots.get(single if single % 1 else cell, self.unknown)
         if isinstance(cell, bytes):
             try:
                 # A binary tensor has no null.

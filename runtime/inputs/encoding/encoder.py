@@ -116,8 +116,8 @@ class TableEncoder:
         known: bool = True,
     ) -> InputError:
         """Of the first cell that `bad` marks. `sources` has the column of each of its lines."""
-        row, line = np.argwhere(bad.T)[0]
-        index, row = sources[line], start + int(row)
+        row, line = np.argwhere(bad.T)[0].tolist()
+        index, row = sources[line], start + row
         column, values = self._used[index], columns[index]
         cell = as_list(values.column if isinstance(values, Written) else values)[row]
         reader = self._categories.get(index)

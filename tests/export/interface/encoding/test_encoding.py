@@ -52,6 +52,9 @@ TRANSFORMERS = {
     "box-cox": on(["area", "rooms"], SimpleImputer(), sk.PowerTransformer("box-cox")),
     "uniform": on(NUMBERS, sk.QuantileTransformer(n_quantiles=50)),
     "normal": on(NUMBERS, sk.QuantileTransformer(n_quantiles=50, output_distribution="normal")),
+    "quantiles of scaled ties": on(
+        NUMBERS, sk.StandardScaler(), sk.MinMaxScaler(), sk.QuantileTransformer(n_quantiles=50)
+    ),
     "a marker": on(["rooms"], SimpleImputer(missing_values=1, add_indicator=True)),
     "a marker in text": on(
         ["zone"], SimpleImputer(missing_values="NA", strategy="most_frequent"), sk.OneHotEncoder()
@@ -207,6 +210,12 @@ def test_numbers_and_booleans_find_the_text_that_they_were_made_for_training():
     encoder = sk.OneHotEncoder(handle_unknown="ignore").fit(frame.astype(str))
     expected = dense(encoder.transform(frame.astype(str)))
     np.testing.assert_array_equal(encoder_of(encoder)(frame), expected)
+
+
+def test_a_category_that_was_a_float32_is_found_as_it_is_written():
+    encoder = sk.OneHotEncoder(handle_unknown="ignore").fit(np.float32([[0.1], [0.2], [1]]))
+    found = encoder_of(encoder)([[0.2], [0.3], [1 + 1e-9]])
+    np.testing.assert_array_equal(found, [[0, 1, 0], [0, 0, 0], [0, 0, 0]])
 
 
 def test_a_gap_is_none_where_it_was_none_in_training():
