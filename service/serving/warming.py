@@ -52,6 +52,10 @@ def warm(model: Model, *, uncertainty: bool) -> WarmUp:
 
 
 def _find_example(model: Model) -> tuple[Arrays, Arrays]:
+    if table := model.manifest.table:
+        with suppress(InputError):
+            inputs = model.prepare({column.name: column.example for column in table.used})
+            return inputs, model.run(inputs)
     specs, limits = model.manifest.inputs, model.manifest.limits
     tried: list[Arrays] = []
     for size in AXIS_SIZES:
