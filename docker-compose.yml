@@ -1,6 +1,6 @@
 # docker compose up                  serve the bundles in ./bundles on a GPU, at 127.0.0.1:3000
 # docker compose --profile cpu up    the same on the CPU
-# docs/deployment.md has the settings.
+# docs/reference/deployment.md has the settings.
 name: dropserve
 
 x-confined: &confined

@@ -23,7 +23,7 @@ def configure_job(parser: argparse.ArgumentParser, result: str, meaning: str) ->
     )
     parser.add_argument("-o", "--output", metavar=result, type=Path, required=True, help=meaning)
     parser.add_argument("--samples", metavar="N", type=int, help="how many sub-networks to sample")
-    parser.add_argument("--seed", metavar="N", type=int, help="names the ensemble; default: 0")
+    parser.add_argument("--seed", metavar="N", type=int, help="picks the sub-networks; default: 0")
 
     reading = parser.add_argument_group("reading and running")
     reading.add_argument(

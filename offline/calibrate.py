@@ -137,7 +137,9 @@ def calibrate(
     if old := manifest.calibration:
         others = {name: fit for name, fit in old.outputs.items() if name != output.name}
         if others and (old.samples, old.seed) != (ensemble.samples, ensemble.seed):
-            notes.append(f"Left out, being for another ensemble: the fit of {', '.join(others)}.")
+            notes.append(
+                f"Left out, being for other samples or seed: the fit of {', '.join(others)}."
+            )
             others = {}
 
     def record(fit: Fit) -> Calibration:

@@ -59,7 +59,7 @@ def score(
     ray: str | None = None,
     progress: bool = False,
 ) -> Summary:
-    """Write predictions, and with `samples` uncertainty. docs/scoring.md has the options."""
+    """Write predictions, and with `samples` uncertainty. Options: docs/reference/scoring.md."""
     target = Path(destination)
     suffix = target.suffix.lower()
     if suffix not in SUFFIXES:

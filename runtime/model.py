@@ -133,10 +133,10 @@ class Model:
         coverage: float | None = None,
         truncate: bool = False,
     ) -> dict[str, Estimate]:
-        """Send every row through the same `samples` sub-networks, which `seed` names.
+        """Send every row through the same `samples` sub-networks, which `seed` picks.
 
         With `tolerance`, a row stops once its `mc_error` is below it, and `samples` is the cap.
-        `fields` picks the statistics to compute. The default ensemble is 32 samples of seed 0.
+        `fields` picks the statistics to compute. The default is 32 samples of seed 0.
         A calibrated bundle has its own, and with `coverage` adds prediction sets or intervals.
         """
         given = {"tolerance": tolerance, "return_samples": return_samples, "fields": fields}

@@ -1,6 +1,7 @@
 """Follow a page of the manual as its reader would: every block, in order, in the working folder."""
 
 import io
+import json
 import re
 import shlex
 import subprocess
@@ -12,7 +13,10 @@ from dropserve.cli.local_server import local_server
 from dropserve.cli.main import main, make_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {
+    page.relative_to(ROOT).as_posix().removeprefix("docs/").removesuffix(".md"): page
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
 ADDRESS = "127.0.0.1:3000"
 # Set-up, benchmarks, and the deployment tools, whose files tests/deploy holds to account.
 OTHER_PROGRAMS = re.compile(
@@ -53,8 +57,10 @@ class Reader(ExitStack):
         program, *words = shlex.split(self._addressed(line), comments=True)
         if program == "curl":
             assert self.address, "No server has been started."
-            command = ["curl", "-sS", "--fail-with-body", "--noproxy", "*", *words]
-            self.replies.append(subprocess.check_output(command))
+            command = self._addressed(line) + " -sS --fail-with-body --noproxy '*'"
+            reply = subprocess.check_output(command, shell=True)
+            if re.search("/(predict|uncertainty)", line):
+                self.replies.append(json.loads(reply)["outputs"])
         else:
             assert program == "dropserve"
             make_parser().parse_args(words)

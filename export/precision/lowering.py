@@ -96,7 +96,7 @@ def _lower_graph(
         nodes = (choose_int8 if precision == "int8" else choose_fp16)(model.graph, ranges)
         if not (layers := sum(map(is_layer, nodes))):
             raise ExportError(
-                f"No layer of {name} suits {precision}: docs/precision.md says which do. "
+                f"No layer of {name} suits {precision}: see docs/reference/precision.md. "
                 "Export it in fp32."
             )
         lowered = to_int8(model, ranges, nodes) if precision == "int8" else to_fp16(model, nodes)

@@ -23,7 +23,7 @@ from .targets import Target, choose_head, find_target, read_truth
 
 @dataclass(frozen=True)
 class EvaluationOptions:
-    """The options of `evaluate` and `calibrate`, as docs/evaluation.md describes them."""
+    """The options of `evaluate` and `calibrate`: see docs/reference/evaluation.md."""
 
     samples: int | None = None
     seed: int | None = None

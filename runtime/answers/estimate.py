@@ -17,7 +17,7 @@ FIELDS = (*MOMENTS, *ENTROPIES, *NOISES)
 
 @dataclass(frozen=True)
 class Estimate:
-    """What an ensemble says about one output. A statistic that was not asked for is None.
+    """The sampled sub-networks' answer for one output. A statistic not asked for is None.
 
     mean, variance: over the sub-networks; of probabilities where the task has them.
     mc_error: how far `mean` may be off for want of samples.

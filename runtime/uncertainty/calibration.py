@@ -49,9 +49,9 @@ def require_fitted(manifest: Manifest, options: Options) -> None:
     asked = options.samples, options.seed, options.tolerance
     if asked != (calibration.samples, calibration.seed, None):
         raise InputError(
-            f"This bundle is calibrated for the ensemble of samples={calibration.samples} and "
-            f"seed={calibration.seed}, with no tolerance. Ask for that one, or calibrate for "
-            "another with --samples and --seed."
+            f"This bundle is calibrated for samples={calibration.samples} and "
+            f"seed={calibration.seed}, with no tolerance. Ask for those, or calibrate "
+            "again with other --samples and --seed."
         )
     if options.coverage and None in [threshold_for(fit, options.coverage) for fit in fits]:
         most = min(len(fit.thresholds) for fit in fits)

@@ -16,9 +16,13 @@ from manual import OTHER_PROGRAMS, PAGES, Reader, blocks
 from scoring import pictures, variant, words
 from sklearn.datasets import load_sample_images
 from sourcing import picture
+from torch import nn
 
 # The quick tests download nothing. The cluster and the GPUs have tests of their own.
 HUBS, RAY, GPUS = r" (timm|hf):", r" --ray ", r" --device (cuda|webgpu)"
+TESTED_BY_NAME = {"reference/export"} | {
+    f"guides/{name}" for name in ("classifier", "regression", "text", "deploying")
+}
 THEIR_GRAPH = """<ir_version: 10, opset_import: ["": 20]>
 theirs (float[4] x, bool c) => (float[4] y) {
     [choose] a = If (c) <
@@ -34,25 +38,32 @@ def like_resnet(manifest):
     return {"outputs": (pixels, whole.model_copy(update={"name": "output"}))}
 
 
+def save_weights(file, first, last):
+    torch.save(nn.Sequential(first, nn.Identity(), nn.Identity(), last).state_dict(), file)
+
+
+def report(folder):
+    return json.loads(Path(folder, "report/report.json").read_text())["sampled"]
+
+
 @pytest.fixture(scope="module")
 def prepared(tmp_path_factory):
-    """What the walkthrough and the first export leave, and the files that pages take as given."""
+    """What the first guide and the first export leave, and the files that pages take as given."""
     folder = tmp_path_factory.mktemp("manual")
     with pytest.MonkeyPatch.context() as patch, Reader() as reader:
         patch.chdir(folder)
-        patch.syspath_prepend(folder)
-        reader.follow("walkthrough")
-        reader.follow("export")
-        del sys.modules["net"]
+        reader.follow("guides/classifier")
+        reader.follow("reference/export")
         shutil.copytree(variant(pictures(), "photos", like_resnet), "bundles/resnet50")
         shutil.copytree(words(), "bundles/sentiment")
         shutil.copy("bundles/mlp/model.onnx", "model.onnx")
         onnx.save(onnx.parser.parse_model(THEIR_GRAPH), "theirs.onnx")
         shutil.copy("held_out.csv", "other.csv")
+        save_weights("net.pt", nn.Linear(30, 64), nn.Linear(64, 2))
+        save_weights("vision.pt", nn.Conv2d(3, 8, 32), nn.Linear(8, 2))
         saved = {"state_dict": torch.load("net.pt"), "hyper_parameters": {"rate": 0.2}}
         torch.save(saved, "last.ckpt")
-        layers = torch.nn.Conv2d(3, 8, 32), *[torch.nn.Identity()] * 2, torch.nn.Linear(8, 2)
-        torch.save(torch.nn.Sequential(*layers).state_dict(), "vision.pt")
+        Path("net.py").write_text(dict(blocks("reference/sources"))["python"])
         np.save("rows.npy", np.random.default_rng(0).normal(size=(200, 30)))
         Path("photos").mkdir()
         for name in ("cat.jpg", "dog.png", "photos/a.jpg"):
@@ -71,32 +82,67 @@ def at_hand(prepared, tmp_path, monkeypatch):
         sys.modules.pop(module, None)
 
 
+@pytest.fixture
+def reader(tmp_path, monkeypatch):
+    """In an empty folder, since a guide must need nothing from another page."""
+    monkeypatch.chdir(tmp_path)
+    with Reader(only_parse=HUBS) as reader:
+        yield reader
+
+
 def has_examples(name):
     lines = [line for kind, text in blocks(name) if kind == "sh" for line in text.splitlines()]
     ours = [line for line in lines if line and not OTHER_PROGRAMS.match(line)]
     return bool(ours) or any(kind in ("python", "console") for kind, _ in blocks(name))
 
 
-def test_the_walkthrough_ends_in_a_good_model(prepared):
-    assert json.loads((prepared / "report/report.json").read_text())["sampled"]["accuracy"] > 0.9
+def test_the_classifier_guide_ends_in_a_good_model(prepared):
+    assert report(prepared)["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if name not in ("walkthrough", "export")])
+def test_the_regression_guide_ends_in_intervals_that_hold(reader):
+    reader.follow("guides/regression")
+    assert report(".")["conformal_coverage"]["0.9"] == pytest.approx(0.9, abs=0.04)
+    interval = reader.replies[0]["output"]
+    assert interval["lower"][0][0] < 50 + 3 * 120 - 30 < interval["upper"][0][0]
+
+
+def test_the_text_guide_can_be_followed_with_a_small_model(reader):
+    shutil.copytree(words(), "bundles/sentiment")
+    reader.follow("guides/text")
+    assert len(Path("scored.csv").read_text().splitlines()) == 3
+
+
+def test_the_deploying_guide_serves_behind_a_key(reader):
+    reader.follow("guides/deploying")
+    assert np.shape(reader.replies[0]["output"]) == (1, 3)
+    assert httpx.get(f"http://{reader.address}/metrics", trust_env=False).status_code == 401
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if name not in TESTED_BY_NAME])
 def test_a_page_can_be_followed(name, at_hand):
     with Reader(only_parse=f"{HUBS}|{RAY}|{GPUS}") as reader:
         reader.follow(name)
     assert bool(reader.ran) == has_examples(name)
-    assert all(json.loads(reply)["outputs"] for reply in reader.replies)
+    assert all(reader.replies)
+
+
+@pytest.mark.slow
+def test_the_text_guide_finds_the_doubtful_sentence(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Reader() as reader:
+        reader.follow("guides/text")
+    predicted, sampled = (reply["logits"] for reply in reader.replies)
+    assert predicted["label"] == [["POSITIVE"], ["NEGATIVE"]]
+    assert sampled["mutual_information"] == pytest.approx([0, 0.23], abs=0.01)
 
 
 @pytest.mark.slow
 def test_the_pages_that_name_published_models_can_be_followed(at_hand):
     with Reader(only_parse=RAY) as reader:
         for name in ("sources", "http", "scoring", "precision"):
-            reader.follow(name)
-    labels = [
-        json.loads(reply)["outputs"].get("logits", {}).get("label") for reply in reader.replies
-    ]
+            reader.follow(f"reference/{name}")
+    labels = [reply.get("logits", {}).get("label") for reply in reader.replies]
     assert [["POSITIVE"], ["NEGATIVE"]] in labels
 
 
@@ -108,7 +154,7 @@ def test_the_readme_serves_resnet50(at_hand):
 
     with Reader() as reader:
         reader.follow("README")
-        assert len(json.loads(reader.replies[0])["outputs"]["output"]["label"][0]) == 3
+        assert len(reader.replies[0]["output"]["label"][0]) == 3
 
         def post(route, rows, **options):
             body, url = {"inputs": rows.tolist(), **options}, f"http://{reader.address}/{route}"

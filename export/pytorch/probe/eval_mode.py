@@ -121,7 +121,7 @@ class EvalMode:
         fixes = [self._advice(draw) for draw in draws]
         advice = ". ".join(list(dict.fromkeys(fixes))[:3])
         if not all(_can_hold(draw, trace) for draw in draws):
-            return f"{advice}. --strip cannot help, as there is no deterministic value to hold."
+            return f"{advice}. --strip cannot help, as this draw has no mean to replace it with."
         sites = list(dict.fromkeys(names[draw.place] for draw in draws))
         flags = " ".join(f"--strip {site}" for site in sites) if len(sites) < 5 else "--strip '*'"
         return f"{advice}, or export with {flags}."
