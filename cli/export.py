@@ -112,11 +112,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     sampling = parser.add_argument_group("uncertainty")
     sampling.add_argument(
+        "--always-on",
+        metavar="SITE",
+        action="append",
+        default=[],
+        help="noise that stays on in eval mode on purpose: predictions hold it at its mean, and "
+        "uncertainty samples it; '*' names all",
+    )
+    sampling.add_argument(
         "--strip",
         metavar="SITE",
         action="append",
         default=[],
-        help="hold a random site at its deterministic value",
+        help="hold a random site at its mean, and leave it out of uncertainty: the spread shrinks",
     )
     sampling.add_argument(
         "--no-uncertainty", action="store_true", help="export the plain network alone"
@@ -174,6 +182,7 @@ def run(args: argparse.Namespace) -> None:
         source.example,
         args.output,
         strip=args.strip,
+        always_on=args.always_on,
         columns=args.columns,
         variance=args.variance,
         uncertainty=not args.no_uncertainty,

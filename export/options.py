@@ -30,5 +30,7 @@ class SamplingOptions:
 
     wanted: bool = True
     strip: tuple[str, ...] = ()
+    # Sites that draw in eval mode on purpose: held in the plain graph, and sampled.
+    always_on: tuple[str, ...] = ()
     # What to do if nothing is drawn, where the model's source knows better than we do.
     rate_hint: str | None = None

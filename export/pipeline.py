@@ -52,6 +52,7 @@ def export_model(
     inputs: Iterable[str | TensorSpec] = (),
     limits: Mapping[str, int] | None = None,
     strip: Sequence[str] = (),
+    always_on: Sequence[str] = (),
     uncertainty: bool = True,
     precision: Precision = "fp32",
     max_change: float = MAX_CHANGE,
@@ -83,7 +84,12 @@ def export_model(
         variances=variances,
         preprocessing=preprocessing,
     )
-    sampling = SamplingOptions(wanted=uncertainty, strip=_patterns(strip), rate_hint=rate_hint)
+    sampling = SamplingOptions(
+        wanted=uncertainty,
+        strip=_patterns(strip),
+        always_on=_patterns(always_on),
+        rate_hint=rate_hint,
+    )
 
     with _exporting(), staged(destination) as folder:
         interface, table = encode_example(interface)

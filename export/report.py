@@ -39,6 +39,7 @@ class Report:
         lines += ["", *self._sites()]
         if manifest.stripped:
             lines.append(f"Stripped: {', '.join(manifest.stripped)}")
+            lines += ["The spread leaves out their noise."] if manifest.sampler else []
         lines += ["", "Checks:"]
         for check in self.checks:
             detail, *figures = check.detail.split("\n")

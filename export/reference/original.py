@@ -19,9 +19,9 @@ type Given = Callable[[str, Sequence[int]], np.ndarray]
 
 
 class UnknownSiteError(ExportError):
-    def __init__(self, pattern: str, sites: Iterable[str]) -> None:
+    def __init__(self, pattern: str, sites: Iterable[str], flag: str = "--strip") -> None:
         known = ", ".join(islice(sites, 40)) or "none"
-        super().__init__(f"--strip {pattern} names no site. The model's sites are: {known}.")
+        super().__init__(f"{flag} {pattern} names no site. The model's sites are: {known}.")
 
 
 @dataclass(frozen=True)
