@@ -1,4 +1,4 @@
-"""Export a model as a checked bundle: the plain network, and its sampler."""
+"""Export a model as a bundle: checked ONNX graphs for predictions and for uncertainty."""
 
 import argparse
 from dataclasses import replace
@@ -127,7 +127,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="hold a random site at its mean, and leave it out of uncertainty: the spread shrinks",
     )
     sampling.add_argument(
-        "--no-uncertainty", action="store_true", help="export the plain network alone"
+        "--no-uncertainty", action="store_true", help="export for predictions only"
     )
 
     precision = parser.add_argument_group("precision")

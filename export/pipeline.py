@@ -65,8 +65,8 @@ def export_model(
 ) -> Report:
     """Write a checked bundle for a torch module, or for the path of an ONNX file.
 
-    The model is left as it was. If anything is refused, nothing is written. docs/export.md
-    describes the options.
+    The model is left as it was. If anything is refused, nothing is written.
+    docs/reference/export.md describes the options.
     """
     scaled = tuple(map(str, getattr(target_scaler, "feature_names_in_", ())))
     variances = read_variances(variance, class_axis)

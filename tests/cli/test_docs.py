@@ -19,7 +19,7 @@ from sourcing import picture
 from torch import nn
 
 # The quick tests download nothing. The cluster and the GPUs have tests of their own.
-HUBS, RAY, GPUS = r" (timm|hf):", r" --ray ", r" --device (cuda|webgpu)"
+HUBS, RAY, GPUS = r" (timm|hf):", r" --ray ", r" --device (auto|cuda|webgpu)"
 TESTED_BY_NAME = {"reference/export"} | {
     f"guides/{name}" for name in ("classifier", "regression", "text", "deploying")
 }

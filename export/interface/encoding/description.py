@@ -58,11 +58,7 @@ def _column(
     column = TableColumn(
         name=name,
         kind="text" if text else "boolean" if flags else "number",
-        example=accepted[0]
-        if accepted
-        else "text"
-        if text
-        else _typical(numbers),
+        example=accepted[0] if accepted else "text" if text else _typical(numbers),
         numbers=tuple(numbers),
         categories=tuple(known) if lookups else (),
         lookups=tuple(lookups),
