@@ -45,4 +45,5 @@ $(LINKED): pyproject.toml .venv/created
 
 .venv/dev: pyproject.toml .venv/created | $(LINKED)
 	$(BIN)/pip install --quiet --no-compile --group dev
+	$(BIN)/pip install --quiet --no-compile --no-deps --group no-deps
 	touch $@
