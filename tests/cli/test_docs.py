@@ -21,7 +21,7 @@ from torch import nn
 # The quick tests download nothing. The cluster and the GPUs have tests of their own.
 HUBS, RAY, GPUS = r" (timm|hf):", r" --ray ", r" --device (auto|cuda|webgpu)"
 TESTED_BY_NAME = {"reference/export"} | {
-    f"guides/{name}" for name in ("classifier", "regression", "text", "deploying")
+    f"guides/{name}" for name in ("classifier", "regression", "tables", "text", "deploying")
 }
 THEIR_GRAPH = """<ir_version: 10, opset_import: ["": 20]>
 theirs (float[4] x, bool c) => (float[4] y) {
@@ -105,6 +105,13 @@ def test_the_regression_guide_ends_in_intervals_that_hold(reader):
     assert report(".")["conformal_coverage"]["0.9"] == pytest.approx(0.9, abs=0.04)
     interval = reader.replies[0]["output"]
     assert interval["lower"][0][0] < 50 + 3 * 120 - 30 < interval["upper"][0][0]
+
+
+def test_the_tables_guide_answers_raw_records_over_http(reader):
+    reader.follow("guides/tables")
+    sys.modules.pop("rent", None)
+    interval = reader.replies[0]["output"]
+    assert interval["lower"][0][0] < 70 * 0.02 + 0.1 < interval["upper"][0][0]
 
 
 def test_the_text_guide_can_be_followed_with_a_small_model(reader):
