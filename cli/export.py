@@ -116,7 +116,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SITE",
         action="append",
         default=[],
-        help="noise that stays on in eval mode on purpose: predictions hold it at its mean, and "
+        help="noise that stays on in eval mode on purpose: predictions use its mean, and "
         "uncertainty samples it; '*' names all",
     )
     sampling.add_argument(
@@ -124,7 +124,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SITE",
         action="append",
         default=[],
-        help="hold a random site at its mean, and leave it out of uncertainty: the spread shrinks",
+        help="use a random draw's mean, and leave it out of uncertainty: the spread shrinks",
     )
     sampling.add_argument(
         "--no-uncertainty", action="store_true", help="export for predictions only"
