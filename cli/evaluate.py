@@ -50,5 +50,5 @@ def _headlines(found: Mapping[str, Any]) -> Iterator[tuple[str, float | None]]:
         yield from ((f"{group}.{score}", value) for score, value in found.get(group, {}).items())
     if "0.9" in found.get("conformal_coverage", {}):
         yield "conformal_coverage.0.9", found["conformal_coverage"]["0.9"]
-    for group, share in enumerate(found.get("coverage_by_width", {}).get("coverage", ())):
-        yield f"coverage_by_width.coverage.{group}", share
+    for k, share in enumerate(found.get("coverage_by_width", {}).get("coverage", ())):
+        yield f"coverage_by_width.coverage.{k}", share

@@ -89,8 +89,7 @@ class Scaling:
                 "as the mean. Return it in the mean's shape."
             )
         logarithm, power = FORMS[form]
-        factor = np.abs(self.unit) ** (2 / power)
-        factor = factor[0] if len(factor) == 1 else factor
+        factor = np.abs(self.unit).squeeze() ** (2 / power)
         if logarithm:
             return given + _like(given, np.log(factor).tolist())
         return given * _like(given, factor.tolist())

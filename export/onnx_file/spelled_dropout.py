@@ -4,7 +4,7 @@ What the graph makes of a draw is found by trying evenly spread draws, so the sp
 `rand >= rate`, `floor(keep + rand)`, a `Cast` and a `Mul`, or a `Where`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,7 +114,7 @@ def _tries(draw: ir.Node) -> np.ndarray:
     return (shares < chance).astype(np.float64)
 
 
-def _apply(node: ir.Node, values: list[np.ndarray | None]) -> np.ndarray | None:
+def _apply(node: ir.Node, values: Sequence[np.ndarray | None]) -> np.ndarray | None:
     """What the node makes of those values of its inputs, if that needs nothing else."""
     first = values[0]
     if node.domain or first is None:
@@ -142,8 +142,12 @@ def _product(node: ir.Node, mask: ir.Value, tried: np.ndarray) -> tuple[Product,
         return None
     if node.op_type == "Mul":
         data = others[0]
-    elif node.op_type == "Where" and node.inputs[0] is mask and 0 in map(fill_of, others):
-        data, tried = (others[0], tried) if fill_of(others[1]) == 0 else (others[1], ~tried)
+    elif node.op_type != "Where" or node.inputs[0] is not mask:
+        return None
+    elif fill_of(others[1]) == 0:
+        data = others[0]
+    elif fill_of(others[0]) == 0:
+        data, tried = others[1], ~tried
     else:
         return None
     kept = tried[tried != 0]
