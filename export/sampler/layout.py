@@ -23,6 +23,9 @@ class RowLayout:
     # Values that depend on what the rows hold.
     data: set[ir.Value]
     shapes: dict[ir.Value, tuple[tuple[int, ...], ...]]
+    # Whether rows affect each other, as the nodes of a graph do. They then stay whole, and each
+    # draws its own noise, since a sum over rows that shared theirs would vary too much.
+    coupled: bool = False
 
     def growing_axes(self, value: ir.Value) -> list[int]:
         small, large = self.shapes.get(value, ((), ()))
@@ -34,7 +37,7 @@ class RowLayout:
 
     def row_axis(self, value: ir.Value) -> int | None:
         """The one axis that is exactly the batch."""
-        axes = self.growing_axes(value)
+        axes = [] if self.coupled else self.growing_axes(value)
         exact = len(axes) == 1 and tuple(shape[axes[0]] for shape in self.shapes[value]) == ROWS
         return axes[0] if exact else None
 
@@ -58,7 +61,7 @@ def _read_operands(node: ir.Node) -> Iterator[ir.Value]:
         yield from operands(node)
 
 
-def measure(model: ir.Model, specs: Sequence[TensorSpec], arrays: Arrays) -> RowLayout:
+def measure(model: ir.Model, specs: Sequence[TensorSpec], arrays: Arrays, *, coupled: bool = False) -> RowLayout:
     graph = model.graph
     data = {v for v, spec in zip(graph.inputs, specs, strict=True) if spec.batch_axis is not None}
     varying = dict.fromkeys(value for value in graph.inputs if value in data)
@@ -84,7 +87,7 @@ def measure(model: ir.Model, specs: Sequence[TensorSpec], arrays: Arrays) -> Row
     session = open_session(twin, optimize=False)
     runs = [session.run(take_rows(arrays, specs, np.arange(rows) % 2) | weights) for rows in ROWS]
     shapes = [tuple(tuple(shape.tolist()) for shape in pair) for pair in zip(*runs, strict=True)]
-    return RowLayout(set(varying), data, dict(zip(measured, shapes, strict=True)))
+    return RowLayout(set(varying), data, dict(zip(measured, shapes, strict=True)), coupled)
 
 
 def _weights_as_inputs(graph: ir.Graph) -> Arrays:

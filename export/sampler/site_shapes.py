@@ -34,6 +34,8 @@ def _row_shape(node: ir.Node, layout: RowLayout, name: str) -> tuple[list[int | 
     dynamic = node.attributes["dynamic"].as_ints()
     shape: list[int | None] = [None if dynamic[i] else size for i, size in enumerate(small)]
     axes = layout.growing_axes(noise)
+    if layout.coupled:
+        return [None if axis in axes else size for axis, size in enumerate(shape)], None
     if not axes:
         return _broadcast_shape(noise, shape, layout)
     axis = axes[0]

@@ -25,6 +25,7 @@ from ..run.forward import run
 from ..run.locations import Place, Places, is_users, users_line
 from ..run.policy import Policy
 from .index_guards import IndexGuards
+from .packed import tracing_packed
 from .translation import to_onnx
 
 
@@ -54,6 +55,7 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
     try:
         with (
             _quiet(),
+            probe.lifting(policy),
             _symbolic_len(probe.namespaces.values()),
             # The trace must not assume a size other than one; and `torch.cond` needs the compiler.
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
@@ -125,7 +127,7 @@ class _Traced(nn.Module):
             return noise.to(dtype)
 
         checked = [tensor for tensor, known in zip(tensors, self.ranged, strict=True) if known]
-        with IndexGuards(checked):
+        with IndexGuards(checked), tracing_packed(self.network.packing):
             return tuple(run(self.network, tensors, self.policy, marker, Places()).outputs.values())
 
 

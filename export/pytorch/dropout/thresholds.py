@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
+from numbers import Real
 from statistics import NormalDist
 from typing import Any
 
@@ -25,7 +26,7 @@ _STEPS: dict[str, Callable[[float], Any]] = {
 }
 _SAME_VALUES = {
     *("to", "type", "type_as", "float", "double", "cpu", "detach", "clone", "contiguous"),
-    *("view", "reshape", "unsqueeze", "squeeze", "Variable"),
+    *("view", "reshape", "unsqueeze", "squeeze", "Variable", "getitem"),
 }
 
 
@@ -42,9 +43,9 @@ def scalar_form(
     if not others:
         return (operator.neg, False) if name == "neg" else None
     function = _ARITHMETIC.get(name.removeprefix("i")) or _COMPARISONS.get(name)
-    if function is None or len(others) > 1 or not isinstance(others[0], int | float):
+    if function is None or len(others) > 1 or not isinstance(others[0], Real):
         return None
-    return (lambda value: function(value, others[0])), name in _COMPARISONS
+    return (lambda value: function(value, float(others[0]))), name in _COMPARISONS
 
 
 def as_toss(noise: Noise, function: Scalar) -> tuple[float, float, float] | None:

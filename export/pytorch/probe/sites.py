@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, product
 from typing import get_args
@@ -12,9 +13,9 @@ from ...reference.original import UnknownSiteError
 from ...reference.trials import Trial
 from ..run.draws import Draw, listing, mean_of
 from ..run.locations import Place, matching, site_names
-from ..run.policy import Level, Policy, Read
+from ..run.policy import Level, Line, Policy, Read
 from .probe import Probe, Trace
-from .skips import answer_tosses, find_skips
+from .skips import answer_tosses, find_skips, gates_hold
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,12 @@ def find_sites(
     search = _SiteSearch(probe, trial, comparison, replace(base, pinned=frozenset()))
     lost = search.pin_what_changes_the_outputs()
     search.settle()
+    search.lift_python_draws()
     names = site_names(search.trace.sites | lost)
     stripped = _resolve(strip, names)
     search.pin_unsampled(lost, stripped, names)
     search.pin_all_but_the_draws(stripped)
+    search.release_the_scaling()
     return search.finish(stripped, names)
 
 
@@ -92,6 +95,22 @@ class _SiteSearch:
             skips = find_skips(self._probe, inputs, self.policy, self.trace, self._comparison)
             self.policy = replace(self.policy, skips=skips)
 
+    def lift_python_draws(self) -> None:
+        """Make sites of the numbers that Python draws or reads, on each line where that works."""
+        tried: set[Line] = set()
+        while lines := [d.place.file_line for d in self._stuck(self.trace) if d.place.file_line not in tried]:
+            tried.add(line := lines[0])
+            before = self.policy, self.trace
+            lifted = replace(self.policy, lifted=self.policy.lifted | {line}, answers={}, skips={})
+            # The model's own code may raise anything when a number is a tensor.
+            with suppress(Exception):
+                self.policy, self.trace = lifted, self._probe.trace(self._trial.inputs, lifted)
+                self.settle()
+                found = {d for place, d in self.trace.sites.items() if place.file_line == line}
+                if len(found) >= lines.count(line) and found.isdisjoint(self._stuck(self.trace)):
+                    continue
+            self.policy, self.trace = before
+
     def pin_unsampled(
         self, lost: dict[Place, Draw], stripped: set[Place], names: dict[Place, str]
     ) -> None:
@@ -117,10 +136,14 @@ class _SiteSearch:
 
         def pin(*reads: Read) -> bool:
             trace = self._try(self._pinning(*reads))
-            if trace and wanted.items() <= trace.sites.items() and not self._stuck(trace):
-                self.policy, self.trace = self._pinning(*reads), trace
-                return True
-            return False
+            if not trace or not wanted.items() <= trace.sites.items() or self._stuck(trace):
+                return False
+            skips = {place: skip for place, skip in self.policy.skips.items() if place in wanted}
+            pinned = replace(self._pinning(*reads), skips=skips)
+            if not gates_hold(self._probe, self._trial.inputs, pinned, self._comparison):
+                return False
+            self.policy, self.trace = self._pinning(*reads), trace
+            return True
 
         while waiting := [read for read in self.trace.run.reads if read not in tried]:
             # A file's reads, such as those of a normalisation layer, mostly go together.
@@ -129,12 +152,32 @@ class _SiteSearch:
             if not pin(*group) and len(group) > 1:
                 for read in group:
                     pin(read)
+        skips = {place: s for place, s in self.policy.skips.items() if place in self.trace.sites}
+        self.policy = replace(self.policy, skips=skips)
+
+    def release_the_scaling(self) -> None:
+        """Unpin a line that scales a branch by its rate, in one mode, apart from the toss's line.
+
+        Such a line changes the outputs, and yet training mode's mean is the plain network with it.
+        """
+        if not any(draw.is_toss and not draw.layer for draw in self.trace.sites.values()):
+            return
+        for read in sorted(self._pinned):
+            before = self.policy, self.trace
+            released = replace(self.policy, pinned=self._pinned - {read})
+            # The model's own code may raise anything on a path that it never takes.
+            with suppress(Exception):
+                outputs = self._probe.call(self._trial.inputs, replace(released, skips={}))
+                if self._comparison.mismatch(outputs, self.trace.outputs) and (trace := self._try(released)):
+                    self.policy = released
+                    if trace.sites == self.trace.sites and self._neutral_levels():
+                        self.trace = trace
+                        continue
+            self.policy, self.trace = before
 
     def finish(self, stripped: set[Place], names: dict[Place, str]) -> Sites:
         sites = self.trace.sites
         names = site_names(sites) | names
-        skips = {place: skip for place, skip in self.policy.skips.items() if place in sites}
-        self.policy = replace(self.policy, skips=skips)
         levels = self._neutral_levels()
         opaque = any(draw in self.trace.nonlinear and not draw.is_toss for draw in sites.values())
         if levels is None and (not opaque or stripped & sites.keys() or self.trace.changed):

@@ -1,11 +1,12 @@
 """Turn a skip that is written as a Python `if` into a gate, by experiment.
 
-The toss is told to keep, and then to drop. If dropping gives what one module call would give by
-returning zeros, or its input, that call is gated. Replaying the real `if` later confirms it.
+The toss is told to keep, and then to drop. If dropping gives what module calls would give by
+returning zeros, or their input, they are gated. Replaying the real `if` later confirms it.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import combinations, islice
 
 from ....runtime.rows import Arrays
 from ...reference.comparison import Comparison
@@ -14,6 +15,8 @@ from ..run.policy import ModuleCall, Outcome, Policy, Skip
 from .probe import Probe, Trace
 
 _OTHER: dict[Outcome, Outcome] = {"a": "b", "b": "a"}
+# Of each size. Every group that is tried costs two passes.
+_MOST_GROUPS = 15
 
 
 def answer_tosses(probe: Probe, arrays: Arrays, policy: Policy) -> tuple[Policy, Trace]:
@@ -36,7 +39,7 @@ def find_skips(
     """The gate of each answered toss that has one."""
     steady = replace(policy, held=dict.fromkeys(trace.sites, "mean"))
     skips = {}
-    for place in trace.run.asked:
+    for place in [place for place in trace.run.asked if place not in trace.run.split]:
         drop = _OTHER[policy.answers[place]]
         dropped = probe.trace(arrays, replace(steady, answers={**policy.answers, place: drop}))
         for skip in _candidates(place, trace, dropped):
@@ -51,16 +54,29 @@ def find_skips(
     return skips
 
 
+def gates_hold(probe: Probe, arrays: Arrays, policy: Policy, comparison: Comparison) -> bool:
+    """Whether the real `if`s still drop. One that also tests `self.training` may not, once pinned."""
+    drops = {place: _OTHER[policy.answers[place]] for place in policy.skips}
+    if not drops:
+        return True
+    real = replace(policy, answers={**policy.answers, **drops}, skips={})
+    gated = replace(policy, held={**policy.held, **drops})
+    return not comparison.mismatch(probe.call(arrays, real), probe.call(arrays, gated))
+
+
 def _candidates(place: Place, kept: Trace, dropped: Trace) -> Iterator[Skip]:
     full, short = kept.run.calls, dropped.run.calls
     start = next((i for i, call in enumerate(short) if call != full[i]), len(short))
     missing = full[start : start + len(full) - len(short)]
     names = {call for call, _ in missing}
     outermost = [call for call, inside in missing if not names.intersection(inside)]
-    for call in reversed(outermost):
-        yield Skip(call, "zeros")
-        yield Skip(call, "input")
+    groups = [(call,) for call in reversed(outermost)]
     owners: list[ModuleCall] = [call for call, _ in full if call[0] == place.module]
     if place.nth <= len(owners):
-        yield Skip(owners[place.nth - 1], "zeros")
-        yield Skip(owners[place.nth - 1], "input")
+        groups.append((owners[place.nth - 1],))
+    # One toss may skip several branches, as attention and then a feed-forward layer.
+    for count in range(2, len(outermost) + 1):
+        groups += islice(combinations(outermost, count), _MOST_GROUPS)
+    for calls in groups:
+        yield Skip(calls, "zeros")
+        yield Skip(calls, "input")

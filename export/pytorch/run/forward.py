@@ -28,6 +28,7 @@ class Run:
     outputs: dict[str, Tensor] = field(default_factory=dict)
     reads: list[Read] = field(default_factory=list)
     asked: dict[Place, Draw] = field(default_factory=dict)
+    split: set[Place] = field(default_factory=set)
     # Every call of a module as it begins, with the calls that it is inside.
     calls: list[tuple[ModuleCall, tuple[ModuleCall, ...]]] = field(default_factory=list)
 
@@ -51,6 +52,7 @@ def run(
             result.outputs = network.forward(*tensors)
     result.reads = list(reads)
     result.asked = {place: draw for place, (draw, _) in rewriter.asked.items()}
+    result.split = rewriter.split
     return result
 
 
@@ -71,7 +73,7 @@ def _following_calls(
     def after(module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         call = open_calls.pop()
         for place, skip in policy.skips.items():
-            if skip.call == call:
+            if call in skip.calls:
                 noise = rewriter.asked[place][1]
                 kept = noise if policy.answers[place] == "b" else 1 - noise
                 given = next(v for v in (*args, *kwargs.values()) if isinstance(v, Tensor))
@@ -87,7 +89,7 @@ def _following_calls(
 
 
 def _gated(output: Any, kept: Tensor, otherwise: Tensor | None) -> Any:
-    if isinstance(output, tuple):
+    if isinstance(output, tuple | list):
         return _gated(output[0], kept, otherwise), *output[1:]
     return output * kept if otherwise is None else output * kept + otherwise * (1 - kept)
 

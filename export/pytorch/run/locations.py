@@ -73,6 +73,10 @@ class Place:
         return f"{Path(self.file).name}:{self.line}"
 
     @property
+    def file_line(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    @property
     def code(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,12 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ....errors import ExportError
+from ....runtime.bundle.manifest import BATCH, TensorSpec
 from ....runtime.rows import Arrays
 from ...interface.scalers import Scaling
 from ...interface.specs import DTYPES
+from .packing import Packing, width_is_idle
+from .state import Snapshot
 
 _NAMED = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -32,6 +37,9 @@ class Network(nn.Module):
         super().__init__()
         self.model = model
         self._scalings = scalings
+
+        # Set by `find_packing`, for a model that packs sequences.
+        self.packing: Packing | None = None
         args, kwargs, names = _bind(model, example, spec_names)
         leaves, self._structure = pytree.tree_flatten_with_path((args, kwargs))
         double = any(weight.dtype == torch.float64 for weight in model.parameters())
@@ -56,7 +64,8 @@ class Network(nn.Module):
         given = iter([before.scale(tensors[0])] if before else tensors)
         leaves = [next(given) if leaf is ... else leaf for leaf in self._constants]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        outputs = _name_outputs(self.model(*args, **kwargs))
+        with self.packing.standing_in() if self.packing else nullcontext():
+            outputs = _name_outputs(self.model(*args, **kwargs))
         return after.unscale(outputs) if after else outputs
 
     def around(self, model: nn.Module) -> Network:
@@ -65,9 +74,35 @@ class Network(nn.Module):
         twin._modules = {"model": model}
         return twin
 
+    def find_packing(self, specs: Sequence[TensorSpec]) -> None:
+        """The model must be in eval mode."""
+        if not any(isinstance(module, nn.RNNBase) for module in self.model.modules()):
+            return
+        self.packing, state = Packing.found(), Snapshot(self.model)
+
+        def run(arrays: Arrays) -> dict[str, torch.Tensor]:
+            try:
+                # Dropout that is always on must not pass for an effect of the padding.
+                torch.default_generator.manual_seed(0)
+                return self(*self.tensors(arrays))
+            finally:
+                state.restore()
+
+        # An example often has a row that fills its width, and then both widths are one.
+        wider = {spec.name: _widened(self.example[spec.name], spec) for spec in specs}
+        idle = [width_is_idle(self.packing, partial(run, a)) for a in (wider, self.example)]
+        self.packing.full_width = all(idle)
+        if not self.packing.packed:
+            self.packing = None
+
     def tensors(self, arrays: Arrays) -> list[torch.Tensor]:
         """Copies, since a model may write to its inputs."""
         return [torch.tensor(arrays[name]) for name in self.example]
+
+
+def _widened(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    gaps = [(0, isinstance(axis, str) and axis != BATCH) for axis in spec.shape]
+    return np.pad(array, np.array(gaps, int)) if gaps else array
 
 
 def _signature(model: nn.Module) -> inspect.Signature:

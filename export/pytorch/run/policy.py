@@ -8,8 +8,10 @@ from .locations import Place
 
 type Outcome = Literal["a", "b"]
 Level = Literal["mean", "a", "b"]
+# A file, and a number in it.
+type Line = tuple[str, int]
 # A line that reads `self.training`.
-type Read = tuple[str, int]
+type Read = Line
 EVERY_READ = frozenset({("*", 0)})
 # A module's path, and which of its calls.
 type ModuleCall = tuple[str, int]
@@ -17,9 +19,9 @@ type ModuleCall = tuple[str, int]
 
 @dataclass(frozen=True)
 class Skip:
-    """A Python `if` as a gate: dropping is `call` giving zeros, or handing back its input."""
+    """A Python `if` as a gate: dropping is `calls` giving zeros, or handing back their input."""
 
-    call: ModuleCall
+    calls: tuple[ModuleCall, ...]
     gives: Literal["zeros", "input"]
 
 
@@ -30,5 +32,7 @@ class Policy:
     # For a toss that steers a Python `if`: the outcome that it is told, and the gate that it is.
     answers: Mapping[Place, Outcome] = field(default_factory=dict)
     skips: Mapping[Place, Skip] = field(default_factory=dict)
+    # The lines whose drawn numbers stay tensors, though they ask Python, NumPy or `item` for them.
+    lifted: frozenset[Line] = frozenset()
     # In training mode: the reads that get eval mode's answer. Normalisation is frozen too.
     pinned: frozenset[Read] | None = None

@@ -15,8 +15,10 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ....runtime.bundle.manifest import Noise
 from ..dropout.layers import LAYERS
-from ..dropout.primitives import read_primitive
+from ..dropout.primitives import Primitive, read_primitive
 from ..dropout.recurrent import RECURRENT, stack
+from ..dropout.resizing import Resizing
+from ..dropout.scalars import as_array, is_one_per_layer
 from ..dropout.thresholds import Scalar, as_toss, scalar_form
 from .draws import Draw, mean_of
 from .locations import Place, Places
@@ -70,10 +72,13 @@ class Rewriter(TorchFunctionMode):
         super().__init__()
         # The tosses that a Python `if` asked for, with their noise.
         self.asked: dict[Place, tuple[Draw, Tensor]] = {}
+        # Those tested against several thresholds, which have more outcomes than a gate.
+        self.split: set[Place] = set()
         self._places, self._source, self._policy = places, source, policy
         self._on_escape = on_escape
         self._known: dict[int, _Known] = {}
         self._filled: dict[int, tuple[Tensor, float]] = {}
+        self._resizing = Resizing()
 
     def layer_noise(
         self, operator: str, noise: Noise, neutral: float | None, shape: Sequence[int], like: Tensor
@@ -87,9 +92,11 @@ class Rewriter(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        args, kwargs = self._resizing.current((args, kwargs or {}))
         full_name = getattr(func, "__name__", "")
         name = full_name.strip("_")
+        if (made := self._resizing.make(full_name, args)) is not None:
+            return made
         if func in _ENTERED:
             with self:
                 return redispatch_function(func, types, args, kwargs)
@@ -97,7 +104,7 @@ class Rewriter(TorchFunctionMode):
             result = LAYERS[name](self, *args, **kwargs)
             in_place = full_name.endswith("_") and result is not args[0]
             return args[0].copy_(result) if in_place else result
-        if name in RECURRENT and len(args) == 9 and isinstance(args[3], bool):
+        if name in RECURRENT and len(args) == 9:
             return stack(self, name, *args)
         if name in _FILLS and len(args) > _FILLS[name] and type(args[_FILLS[name]]) is float:
             filled = func(*args, **kwargs)
@@ -113,6 +120,8 @@ class Rewriter(TorchFunctionMode):
             args = args if args[0]._version else (args[0], self._filled[id(args[0])][1])
         if primitive := read_primitive(full_name, args, kwargs):
             draw = Draw(self._places.next(), name, primitive.noise)
+            if draw.place.file_line in self._policy.lifted and is_one_per_layer(primitive.shape):
+                return self._one_per_layer(draw, primitive)
             noise = self._noise(draw, primitive.shape, primitive.dtype)
             result = primitive.finish(noise)
             return self._track(result, float, draw, noise) if primitive.is_noise else result
@@ -121,6 +130,16 @@ class Rewriter(TorchFunctionMode):
         if any(id(arg) in self._known for arg in args):
             return self._apply(func, full_name, args, kwargs)
         return func(*args, **kwargs)
+
+    def _one_per_layer(self, first: Draw, primitive: Primitive) -> Any:
+        if not primitive.is_noise:
+            raise NotImplementedError("The draw's parameters are tensors.")
+        later = [replace(first, place=self._places.next()) for _ in range(primitive.shape[0] - 1)]
+        noises = {draw: self._noise(draw, (), primitive.dtype) for draw in (first, *later)}
+        # A tensor that was drawn in place may be read too, and that use must show.
+        primitive.finish(torch.stack(list(noises.values())))
+        values = [self._track(noise.clone(), float, d, noise) for d, noise in noises.items()]
+        return as_array(values, primitive.shape)
 
     def _noise(self, draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         assert draw.noise is not None
@@ -145,6 +164,8 @@ class Rewriter(TorchFunctionMode):
         """A call with noise among its arguments."""
         name = full_name.strip("_")
         first = self._known.get(id(args[0]))
+        if first and full_name == "item" and first.outcomes is None and self._is_lifted(first):
+            return self._keep(replace(first, tensor=args[0].reshape(())))
         if first and full_name in ("__bool__", "item", "__float__", "__int__"):
             answer = self._answer(first)
             if answer is None:
@@ -168,6 +189,8 @@ class Rewriter(TorchFunctionMode):
         if first is None or not isinstance(result, Tensor):
             return result
         reshaping = name in ("to", "type")
+        if name == "getitem" and not _picks_the_only_value(*args):
+            return result
         form = None if kwargs and not reshaping else scalar_form(name, args[1:], result)
         if form is None:
             if result is args[0]:
@@ -177,6 +200,9 @@ class Rewriter(TorchFunctionMode):
         known = replace(first, tensor=result, function=lambda value: outer(first.function(value)))
         exact = first.tensor.is_floating_point() == result.is_floating_point()
         return self._settle(known, result is args[0]) if is_step or not exact else self._keep(known)
+
+    def _is_lifted(self, known: _Known) -> bool:
+        return known.draw is not None and known.draw.place.file_line in self._policy.lifted
 
     def _keep(self, known: _Known) -> Tensor:
         return self._track(known.tensor, known.function, known.draw, known.noise)
@@ -243,6 +269,12 @@ class Rewriter(TorchFunctionMode):
         if known.draw is None:
             return known.outcomes[0]
         assert known.noise is not None
+        if self.asked.get(known.draw.place, [known.draw])[0] != known.draw:
+            self.split.add(known.draw.place)
         self.asked[known.draw.place] = known.draw, known.noise
         answer = self._policy.answers.get(known.draw.place)
         return None if answer is None else known.outcomes[answer == "b"]
+
+
+def _picks_the_only_value(tensor: Tensor, index: Any) -> bool:
+    return type(index) is int and all(type(size) is int and size == 1 for size in tensor.shape)
