@@ -44,7 +44,7 @@ def _with_sampler(draft: Draft, original: Original, marked: Marked) -> Draft:
         raise UncertaintyUnavailableError("No output is floating point. Return the logits too.")
     plain, model = original.plain, marked.model.clone()
     example = plain.trials[0]
-    layout = measure(model, plain.inputs, example.inputs)
+    layout = measure(model, plain.inputs, example.inputs, coupled=not draft.manifest.batchable)
     placed = place_sites(model.graph, layout, marked.sites)
     build_sampler(model.graph, layout, placed, plain.inputs)
     tidy(model, list(example.expected))

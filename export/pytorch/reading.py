@@ -62,6 +62,7 @@ def _network(model: nn.Module, interface: InterfaceOptions) -> tuple[Network, Se
     # Not twice: a `train()` of the user's own may rescale weights each time it is called.
     if any(module.training for module in network.model.modules()):
         network.model.eval()
+    network.find_packing(inputs)
     return network, inputs
 
 

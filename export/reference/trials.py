@@ -84,8 +84,22 @@ class Trials:
                 if isinstance(axis, str):
                     picks = np.arange(sizes[axis]) + (first_row if axis == BATCH else 0)
                     array = array.take(picks % array.shape[index], axis=index)
-            arrays[spec.name] = array if own else self._disturb(array, spec)
+            if self._is_edge_list(spec):
+                edges = self._random.integers(sizes[BATCH], size=array.shape, dtype=array.dtype)
+                arrays[spec.name] = array % sizes[BATCH] if own else edges
+            else:
+                arrays[spec.name] = array if own else self._disturb(array, spec)
         return arrays
+
+    def _is_edge_list(self, spec: TensorSpec) -> bool:
+        """Whether its values may be the numbers of rows, which must exist at every batch size."""
+        known = self._example[spec.name]
+        if spec.batch_axis is not None or known.dtype.kind != "i" or not known.ndim:
+            return False
+        batched = next(one for one in self._specs if one.batch_axis is not None)
+        rows = self._example[batched.name].shape[batched.batch_axis or 0]
+        listed = spec.shape[1:] in ((), (2,)) or spec.shape[:-1] == (2,)
+        return listed and bool(known.min() >= 0 and known.max() < rows)
 
     def _disturb(self, array: np.ndarray, spec: TensorSpec) -> np.ndarray:
         known = self._example[spec.name]
@@ -94,7 +108,7 @@ class Trials:
             noise = self._random.standard_normal(array.shape, np.float32)
             changed = array * np.exp(noise / 4) if known.any() else noise
             return np.asarray(changed, array.dtype)
-        if spec.batch_axis is None or array.ndim < 2:
+        if spec.batch_axis is None or (array.ndim < 2 and array.dtype == bool):
             return array
         if spec.shape[-1] == BATCH or (isinstance(spec.shape[-1], int) and np.ptp(known + 0) > 1):
             # Columns may be categories with ranges of their own, so values only move down.

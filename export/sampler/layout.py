@@ -61,7 +61,9 @@ def _read_operands(node: ir.Node) -> Iterator[ir.Value]:
         yield from operands(node)
 
 
-def measure(model: ir.Model, specs: Sequence[TensorSpec], arrays: Arrays, *, coupled: bool = False) -> RowLayout:
+def measure(
+    model: ir.Model, specs: Sequence[TensorSpec], arrays: Arrays, *, coupled: bool = False
+) -> RowLayout:
     graph = model.graph
     data = {v for v, spec in zip(graph.inputs, specs, strict=True) if spec.batch_axis is not None}
     varying = dict.fromkeys(value for value in graph.inputs if value in data)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...errors import DropserveError, ExportError, StochasticModelError
+from ...errors import DropserveError, ExportError, InputError, StochasticModelError
 from ...runtime.bundle.folder import PLAIN
 from ...runtime.bundle.manifest import BATCH, Check, Manifest, Output
 from ...runtime.bundle.onnx_file import read_graph
@@ -86,7 +86,10 @@ def rows_are_independent(plain: Plain, session: Session, outputs: Sequence[Outpu
     comparison = comparison_for(plain)
     for row in (0, trial.sizes[BATCH] - 1):
         rows = np.array([row])
-        alone = _run(session, plain, take_rows(trial.inputs, plain.inputs, rows))
+        try:
+            alone = _run(session, plain, take_rows(trial.inputs, plain.inputs, rows))
+        except InputError:
+            return False  # Another input names the other rows, as a graph's edges do.
         if comparison.mismatch(alone, take_rows(trial.expected, outputs, rows), trial.inputs):
             return False
     layout = measure(plain.model, plain.inputs, plain.trials[0].inputs)

@@ -13,7 +13,6 @@ import onnx_ir as ir
 import torch
 from torch import nn
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ....errors import ExportError
 from ....runtime.bundle.manifest import BATCH, TensorSpec
@@ -22,10 +21,12 @@ from ...graph.editing import MARKER
 from ..probe.probe import Probe
 from ..run.draws import Draw
 from ..run.forward import run
-from ..run.locations import Place, Places, is_users, users_line
+from ..run.locations import Place, Places, is_users
 from ..run.policy import Policy
+from .failures import explain
 from .index_guards import IndexGuards
 from .packed import tracing_packed
+from .spellings import traceable_spellings
 from .translation import to_onnx
 
 
@@ -52,11 +53,11 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
     dynamic = torch.export.Dim.AUTO
     axes = tuple({i: dynamic for i, n in enumerate(s.shape) if isinstance(n, str)} for s in specs)
     tensors = tuple(probe.network.tensors(arrays))
+    program = None
     try:
         with (
             _quiet(),
             probe.lifting(policy),
-            _symbolic_len(probe.namespaces.values()),
             # The trace must not assume a size other than one; and `torch.cond` needs the compiler.
             shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
             torch.compiler.set_stance("default"),
@@ -67,7 +68,7 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
     except ExportError:
         raise
     except Exception as error:
-        raise _explain(error, type(probe.network.model).__name__) from error
+        raise explain(error, probe.network.model, program and program.graph) from error
     finally:
         probe.state.restore()
     _name_inputs(model, specs)
@@ -77,8 +78,9 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
 class _Log:
     """Opaque to the tracer, which undoes changes to a module's own lists."""
 
-    def __init__(self) -> None:
+    def __init__(self, namespaces: Iterable[dict[str, Any]]) -> None:
         self.draws: list[Draw] = []
+        self.namespaces = list(namespaces)
         self.sizes: list[tuple[str, Any]] = []
         # Where a dynamic axis was first tied to a number.
         self.fixed: Place | None = None
@@ -98,7 +100,7 @@ class _Log:
 class _Traced(nn.Module):
     def __init__(self, probe: Probe, policy: Policy, specs: Sequence[TensorSpec]) -> None:
         super().__init__()
-        self.network, self.policy, self.log = probe.network, policy, _Log()
+        self.network, self.policy, self.log = probe.network, policy, _Log(probe.namespaces.values())
         self.shapes = [spec.shape for spec in specs]
         self.ranged = [spec.vocabulary is not None for spec in specs]
         self.training = False
@@ -127,7 +129,11 @@ class _Traced(nn.Module):
             return noise.to(dtype)
 
         checked = [tensor for tensor, known in zip(tensors, self.ranged, strict=True) if known]
-        with IndexGuards(checked), tracing_packed(self.network.packing):
+        with (
+            traceable_spellings(self.log.namespaces),
+            IndexGuards(checked),
+            tracing_packed(self.network.packing),
+        ):
             return tuple(run(self.network, tensors, self.policy, marker, Places()).outputs.values())
 
 
@@ -152,23 +158,6 @@ def _guards(sizes: Sequence[tuple[str, Any]], fixed: Place | None) -> list[Guard
                 f"at once, or give any axis other than {BATCH} its fixed size."
             )
     return guards
-
-
-@contextmanager
-def _symbolic_len(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """Python's `len` must return a plain number, so `len(x)` would fix the batch."""
-
-    def symbolic(value: Any) -> Any:
-        return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
-
-    patched = [namespace for namespace in namespaces if "len" not in namespace]
-    for namespace in patched:
-        namespace["len"] = symbolic
-    try:
-        yield
-    finally:
-        for namespace in patched:
-            del namespace["len"]
 
 
 def _name_inputs(model: ir.Model, specs: Sequence[TensorSpec]) -> None:
@@ -200,20 +189,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def _explain(error: BaseException, name: str) -> ExportError:
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    where = users_line(*chain)
-    cause_text = str(chain[-1]).strip().split("\n")[0][:400]
-    if any(isinstance(link, GuardOnDataDependentSymNode) for link in chain):
-        return ExportError(
-            f"{name} lets a tensor's values steer Python, so a graph would keep only the path that "
-            f"the example took.{where}\nUse torch.where or torch.cond there."
-        )
-    return ExportError(
-        f"Torch cannot trace {name} into ONNX: {type(chain[-1]).__name__}: {cause_text}{where}\n"
-        "Rewrite that step with tensor operations that torch.onnx.export supports."
-    )

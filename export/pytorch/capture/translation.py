@@ -125,6 +125,11 @@ def _decompose(node: Any) -> None:
         part = make_fx(call, _decompositions())(*values).graph
     if part.find_nodes(op="get_attr"):
         raise NotImplementedError("A decomposition has a constant.")
+    for inner in part.nodes:
+        # So that a failure can name the user's line.
+        inner.meta |= {
+            k: v for k, v in node.meta.items() if k in ("stack_trace", "nn_module_stack")
+        }
     with node.graph.inserting_before(node):
         given = dict(zip(part.find_nodes(op="placeholder"), inputs, strict=True))
         result = node.graph.graph_copy(part, given)

@@ -4,7 +4,7 @@ import copy
 import inspect
 import zlib
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
@@ -17,6 +17,7 @@ from ....runtime.rows import Arrays
 from ....runtime.uncertainty.noise import quantiles
 from ...reference.comparison import largest_difference
 from ..python_draws.experiment import Observation, draws_that_matter
+from ..python_draws.lifting import casts_on, lifting
 from ..python_draws.monitor import Callee, PythonWatch, all_generators, save
 from ..python_draws.spied_run import (
     CASTS,
@@ -27,12 +28,12 @@ from ..python_draws.spied_run import (
     SpiedRun,
     TorchSide,
 )
-from ..python_draws.stand_ins import standing_in
+from ..python_draws.stand_ins import Substitute, called, standing_in
 from ..run.draws import Draw
 from ..run.forward import Run, run
 from ..run.locations import Place, Places
 from ..run.network import Network
-from ..run.policy import Policy, Read
+from ..run.policy import Line, Policy, Read
 from ..run.private_copy import all_modules, deep_copy
 from ..run.rewriter import NoiseSupplier
 from ..run.state import Snapshot
@@ -69,6 +70,9 @@ class Probe:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.namespaces: dict[int, dict[str, Any]] = {}
+        # What each line that draws in Python calls, and where such callees are found.
+        self._callees: dict[Line, Callee] = {}
+        self._holders: dict[int, dict[str, Any]] = {}
         self._generators = all_generators()
         # The groups of draws whose tests have been forced in every way, and found idle.
         self._cleared: set[tuple[bool, frozenset[Draw]]] = set()
@@ -80,6 +84,7 @@ class Probe:
         sharing = [*model.parameters(), *self._generators]
         twin.network = self.network.around(deep_copy(model, sharing))
         twin.namespaces, twin._cleared = dict(self.namespaces), set()
+        twin._callees, twin._holders = {}, {}
         twin.remember()
         return twin
 
@@ -95,13 +100,15 @@ class Probe:
         taint.add_inputs(tensors)
         before = save(self._generators)
         try:
-            with taint, python.watching():
+            with self.lifting(policy, python.call), taint, python.watching():
                 result = run(self.network, tensors, policy, _marking(taint), places, taint.escape)
             outputs, changed = to_arrays(result.outputs), self.state.changed()
             drawn = python.lasting()
         finally:
             self.state.restore()
         self.namespaces |= python.namespaces
+        self._holders |= python.holders
+        self._callees |= {draw.place.file_line: python.callees[draw] for draw in drawn}
         moved = _moved(self._generators, before)
         reaching = {name: taint.draws_in([tensor]) for name, tensor in result.outputs.items()}
         group = policy.pinned is None, frozenset([*drawn, *escaped])
@@ -133,10 +140,41 @@ class Probe:
         try:
             if policy is None:
                 return to_arrays(self.network(*tensors))
-            return to_arrays(run(self.network, tensors, policy, _steady_noise, Places()).outputs)
+            with self.lifting(policy):
+                result = run(self.network, tensors, policy, _steady_noise, Places())
+            return to_arrays(result.outputs)
         finally:
             if restore:
                 self.state.restore()
+
+    def follow(self, arrays: Arrays, policy: Policy) -> Run:
+        """A run with no experiment on its draws, which `trace` would repeat for each line."""
+        tensors = self.network.tensors(arrays)
+        try:
+            with self.lifting(policy):
+                return run(self.network, tensors, policy, _steady_noise, Places())
+        finally:
+            self.state.restore()
+
+    def lifting(
+        self, policy: Policy, otherwise: Substitute = called, *, numbers: bool = False
+    ) -> AbstractContextManager[None]:
+        """Have torch draw for the policy's lifted lines. Other lines' calls go to `otherwise`."""
+        if not policy.lifted:
+            return nullcontext()
+        return self._standing_in(policy, lifting(policy.lifted, otherwise, numbers=numbers))
+
+    def _standing_in(
+        self,
+        policy: Policy,
+        answer: Substitute,
+        more: Sequence[Callee] = (),
+        casts: Sequence[type] = (),
+    ) -> AbstractContextManager[None]:
+        callees = [*more, *(self._callees[line] for line in policy.lifted & self._callees.keys())]
+        namespaces = [*self.namespaces.values(), *self._holders.values()]
+        namespaces += [vars(module) for _, module in all_modules(self.network.model)]
+        return standing_in(callees, namespaces, answer, {*casts, *casts_on(policy.lifted)})
 
     def switched_reads(self, arrays: Arrays, policy: Policy) -> list[Read]:
         """The reads of `self.training` that hear "yes", up to any point of failure."""
@@ -185,14 +223,13 @@ class Probe:
         taint = Taint(places, Lookups({}, []), spied.escape)
         callees = [seen.callees[draw] for draw in drawn]
         callees += map(Callee.of, (*CONVERTERS, *MAKERS)) if casts else []
-        namespaces = [*seen.namespaces.values(), *seen.holders.values()]
-        namespaces += [vars(module) for _, module in all_modules(self.network.model)]
+        answer = lifting(policy.lifted, spied.answer)
         before, answers = save(setting.generators), []
         try:
             with (
                 torch.random.fork_rng(devices=[]),
                 redirect_stdout(StringIO()),
-                standing_in(callees, namespaces, spied.answer, CASTS if casts else ()),
+                self._standing_in(policy, answer, callees, CASTS if casts else ()),
             ):
                 torch.default_generator.manual_seed(0)
                 for _ in range(2 if twice else 1):

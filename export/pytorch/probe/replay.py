@@ -45,7 +45,11 @@ def replay(probe: Probe, sites: Sites, arrays: Arrays, given: AtPlace) -> Arrays
             real_ifs = replace(policy, answers=answers, skips=skips)
             with probe.lifting(policy):
                 return to_arrays(run(network, tensors, real_ifs, source, Places()).outputs)
-        with probe.lifting(policy, numbers=True), answering_reads(policy.pinned), _Injector(sites, given):
+        with (
+            probe.lifting(policy, numbers=True),
+            answering_reads(policy.pinned),
+            _Injector(sites, given),
+        ):
             return to_arrays(network(*tensors))
     finally:
         probe.state.restore()

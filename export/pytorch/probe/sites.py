@@ -90,26 +90,36 @@ class _SiteSearch:
     def settle(self) -> None:
         """Answer the tosses that steer Python, and gate those that can be gated."""
         if self.trace.run.asked:
-            inputs = self._trial.inputs
-            self.policy, self.trace = answer_tosses(self._probe, inputs, self.policy)
-            skips = find_skips(self._probe, inputs, self.policy, self.trace, self._comparison)
-            self.policy = replace(self.policy, skips=skips)
+            self._gate()
 
     def lift_python_draws(self) -> None:
         """Make sites of the numbers that Python draws or reads, on each line where that works."""
         tried: set[Line] = set()
-        while lines := [d.place.file_line for d in self._stuck(self.trace) if d.place.file_line not in tried]:
-            tried.add(line := lines[0])
-            before = self.policy, self.trace
-            lifted = replace(self.policy, lifted=self.policy.lifted | {line}, answers={}, skips={})
-            # The model's own code may raise anything when a number is a tensor.
-            with suppress(Exception):
-                self.policy, self.trace = lifted, self._probe.trace(self._trial.inputs, lifted)
-                self.settle()
-                found = {d for place, d in self.trace.sites.items() if place.file_line == line}
-                if len(found) >= lines.count(line) and found.isdisjoint(self._stuck(self.trace)):
-                    continue
-            self.policy, self.trace = before
+        # A skipped branch may have hidden more such lines.
+        while lines := {draw.place.file_line for draw in self._stuck(self.trace)} - tried:
+            tried |= lines
+            if not self._lift(lines) and len(lines) > 1:
+                for line in sorted(lines):
+                    self._lift({line})
+
+    def _lift(self, lines: set[Line]) -> bool:
+        before = self.policy, self.trace
+        lifted = replace(self.policy, lifted=self.policy.lifted | lines, answers={}, skips={})
+        # The model's own code may raise anything when a number is a tensor.
+        with suppress(Exception):
+            self.policy = lifted
+            self._gate()
+            found = {place.file_line for place in self.trace.sites}
+            if lines <= found - {draw.place.file_line for draw in self._stuck(self.trace)}:
+                return True
+        self.policy, self.trace = before
+        return False
+
+    def _gate(self) -> None:
+        inputs = self._trial.inputs
+        self.policy, self.trace = answer_tosses(self._probe, inputs, self.policy)
+        skips = find_skips(self._probe, inputs, self.policy, self.trace, self._comparison)
+        self.policy = replace(self.policy, skips=skips)
 
     def pin_unsampled(
         self, lost: dict[Place, Draw], stripped: set[Place], names: dict[Place, str]
@@ -168,7 +178,9 @@ class _SiteSearch:
             # The model's own code may raise anything on a path that it never takes.
             with suppress(Exception):
                 outputs = self._probe.call(self._trial.inputs, replace(released, skips={}))
-                if self._comparison.mismatch(outputs, self.trace.outputs) and (trace := self._try(released)):
+                if self._comparison.mismatch(outputs, self.trace.outputs) and (
+                    trace := self._try(released)
+                ):
                     self.policy = released
                     if trace.sites == self.trace.sites and self._neutral_levels():
                         self.trace = trace
@@ -203,7 +215,10 @@ class _SiteSearch:
         sites = self.trace.sites
         tosses = [place for place, draw in sites.items() if draw.is_toss and not draw.layer]
         lines = list(dict.fromkeys(place.source for place in tosses))
-        for choice in islice(product(get_args(Level), repeat=len(lines)), 81):
+        answered = {place.source: answer for place, answer in self.policy.answers.items()}
+        kept = tuple(answered.get(line, "mean") for line in lines)
+        choices = [*islice(product(get_args(Level), repeat=len(lines)), 81), kept]
+        for choice in dict.fromkeys(choices):
             levels: dict[Place, Level] = dict.fromkeys(sites, "mean")
             levels |= {place: choice[lines.index(place.source)] for place in tosses}
             held = replace(self.policy, held={**self.policy.held, **levels})

@@ -10,9 +10,10 @@ from itertools import combinations, islice
 
 from ....runtime.rows import Arrays
 from ...reference.comparison import Comparison
+from ..run.forward import Run
 from ..run.locations import Place
 from ..run.policy import ModuleCall, Outcome, Policy, Skip
-from .probe import Probe, Trace
+from .probe import Probe, Trace, to_arrays
 
 _OTHER: dict[Outcome, Outcome] = {"a": "b", "b": "a"}
 # Of each size. Every group that is tried costs two passes.
@@ -21,16 +22,16 @@ _MOST_GROUPS = 15
 
 def answer_tosses(probe: Probe, arrays: Arrays, policy: Policy) -> tuple[Policy, Trace]:
     """Give each toss the outcome under which more of the network runs."""
-    trace = probe.trace(arrays, policy)
-    while waiting := [place for place in trace.run.asked if place not in policy.answers]:
+    run = probe.follow(arrays, policy)
+    while waiting := [place for place in run.asked if place not in policy.answers]:
         line = [place for place in waiting if place.source == waiting[0].source]
         options = [
             replace(policy, answers={**policy.answers, **dict.fromkeys(line, outcome)})
             for outcome in _OTHER
         ]
-        tried = [(option, probe.trace(arrays, option)) for option in options]
-        policy, trace = max(tried, key=lambda pair: len(pair[1].run.calls))
-    return policy, trace
+        tried = [(option, probe.follow(arrays, option)) for option in options]
+        policy, run = max(tried, key=lambda pair: len(pair[1].calls))
+    return policy, probe.trace(arrays, policy)
 
 
 def find_skips(
@@ -41,21 +42,21 @@ def find_skips(
     skips = {}
     for place in [place for place in trace.run.asked if place not in trace.run.split]:
         drop = _OTHER[policy.answers[place]]
-        dropped = probe.trace(arrays, replace(steady, answers={**policy.answers, place: drop}))
-        for skip in _candidates(place, trace, dropped):
+        dropped = probe.follow(arrays, replace(steady, answers={**policy.answers, place: drop}))
+        for skip in _candidates(place, trace.run, dropped):
             gated = replace(steady, held={**steady.held, place: drop}, skips={place: skip})
             try:
                 outputs = probe.call(arrays, gated)
             except Exception:
                 continue  # The call's input and output do not have one shape.
-            if not comparison.mismatch(outputs, dropped.outputs):
+            if not comparison.mismatch(outputs, to_arrays(dropped.outputs)):
                 skips[place] = skip
                 break
     return skips
 
 
 def gates_hold(probe: Probe, arrays: Arrays, policy: Policy, comparison: Comparison) -> bool:
-    """Whether the real `if`s still drop. One that also tests `self.training` may not, once pinned."""
+    """Whether the real `if`s still drop. Pinning one that tests `self.training` stops it."""
     drops = {place: _OTHER[policy.answers[place]] for place in policy.skips}
     if not drops:
         return True
@@ -64,8 +65,8 @@ def gates_hold(probe: Probe, arrays: Arrays, policy: Policy, comparison: Compari
     return not comparison.mismatch(probe.call(arrays, real), probe.call(arrays, gated))
 
 
-def _candidates(place: Place, kept: Trace, dropped: Trace) -> Iterator[Skip]:
-    full, short = kept.run.calls, dropped.run.calls
+def _candidates(place: Place, kept: Run, dropped: Run) -> Iterator[Skip]:
+    full, short = kept.calls, dropped.calls
     start = next((i for i, call in enumerate(short) if call != full[i]), len(short))
     missing = full[start : start + len(full) - len(short)]
     names = {call for call, _ in missing}

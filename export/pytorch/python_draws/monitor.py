@@ -110,6 +110,11 @@ class PythonWatch:
             if source := _source(callee, by_user):
                 self._found(source, callee, frame)
 
+    def call(self, frame: FrameType, function: Any, args: Any, kwargs: Any) -> Any:
+        """Make a call that a stand-in kept from the watch."""
+        self.see(frame, function, *args[:1])
+        return function(*args, **kwargs)
+
     def _on_call(self, code: CodeType, offset: int, function: Any, first: Any) -> Any:
         frame, file = sys._getframe(1), code.co_filename
         if file == "<string>":  # A dataclass's generated methods belong to its module.

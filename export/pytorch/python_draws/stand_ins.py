@@ -20,6 +20,11 @@ _MODULES = ("random", "secrets", "os", "time", "datetime", "uuid", "math")
 _LIBRARIES = ("numpy", "numpy.random", "torch")
 
 
+def called(frame: FrameType, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The substitute that changes nothing."""
+    return function(*args, **kwargs)
+
+
 class StandIn:
     """A function, or an object with methods. It is the real one to all but the user's code."""
 
