@@ -32,6 +32,7 @@ from .pytorch.run.forward import plain_torch
 from .reference.original import Original
 from .report import Report
 from .verify.padding import add_padding_proof
+from .verify.sequences import add_extent
 
 if TYPE_CHECKING:
     from sklearn.base import BaseEstimator
@@ -101,6 +102,7 @@ def export_model(
         draft = lower(draft, original, goal)
         draft = draft.with_files(files or {})
         draft = add_padding_proof(draft)
+        draft = add_extent(draft, original.example)
         manifest = write(draft, folder)
     return Report(Path(destination), manifest, draft.largest_difference, original.name, draft.notes)
 

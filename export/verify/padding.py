@@ -22,7 +22,7 @@ from ..reference.comparison import Comparison
 _TEXTS = ("a", "Dull.", ("Is it far?", "No."), "The quick brown fox jumps over 2 lazy dogs, twice!")
 _IMAGES = ((64, 48, 3), (48, 64, 3))
 # By one, since a stride or a window may hide an even amount; and far past the row's own size.
-_MORE = (1, 8, 45)
+MORE = (1, 8, 45)
 _LONGEST_TEXT = 512
 # The fewest in which something drops.
 _SAMPLES = (4, 32, 256)
@@ -59,11 +59,16 @@ def _ignores_padding(model: Model, mask: TensorSpec) -> bool:
         items = [Image.fromarray(random.integers(256, size=s, dtype=np.uint8)) for s in _IMAGES]
     rows = [model.prepare([item], truncate=True) for item in items]
     far = (record.max_tokens or _LONGEST_TEXT) if record.kind == "text" else 0
-    amounts = [(*_MORE, min(far, _LONGEST_TEXT)), *[_MORE] * (len(rows) - 1)]
+    amounts = [(*MORE, min(far, _LONGEST_TEXT)), *[MORE] * (len(rows) - 1)]
     if not _holds(model.run, rows, amounts, model.manifest, mask):
         return False
     if model.manifest.sampler is None:
         return True
+    # Noise goes by position, so padding on the left fails here even where it passed above.
+    return _holds(sampled_means(model), rows[1:2], [MORE[1:2]], model.manifest, mask)
+
+
+def sampled_means(model: Model) -> Callable[[Arrays], Arrays]:
     for samples in _SAMPLES:
         with suppress(InputError):
             model.monte_carlo().check(options := Options(samples=samples))
@@ -72,8 +77,7 @@ def _ignores_padding(model: Model, mask: TensorSpec) -> bool:
     def means(arrays: Arrays) -> Arrays:
         return {name: e.arrays()["mean"] for name, e in model.sample(arrays, options).items()}
 
-    # Noise goes by position, so padding on the left fails here even where it passed above.
-    return _holds(means, rows[1:2], [_MORE[1:2]], model.manifest, mask)
+    return means
 
 
 def _holds(
@@ -88,7 +92,7 @@ def _holds(
     for row, expected, more in zip(rows, alone, amounts, strict=True):
         sizes = dict(zip(mask.shape[1:], row[mask.name].shape[1:], strict=True))
         for arrays in _paddings(row, more, manifest, mask):
-            if comparison.mismatch(_trimmed(run(arrays), sizes, manifest), expected):
+            if comparison.mismatch(trimmed(run(arrays), sizes, manifest), expected):
                 return False
             tried = True
     return tried
@@ -122,7 +126,7 @@ def _paddings(
         yield arrays | {content: np.where(arrays[mask.name], arrays[content], others)}
 
 
-def _trimmed(answer: Arrays, sizes: dict[int | str, int], manifest: Manifest) -> Arrays:
+def trimmed(answer: Arrays, sizes: dict[int | str, int], manifest: Manifest) -> Arrays:
     real = {axis: real_part(size, left=_pads_left(manifest)) for axis, size in sizes.items()}
     return {
         output.name: answer[output.name][*(real.get(axis, slice(None)) for axis in output.shape)]

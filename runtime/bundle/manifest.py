@@ -285,6 +285,9 @@ class Manifest(Record):
     # Whether the export proved, of both graphs, that the preprocessor's padding changes no answer
     # at a real position. Without that, only rows of equal size may share a run.
     paddable: bool = _omitted_at(False)
+    # The input of lengths, or the mask of real steps, under which the export proved the same of
+    # rows that a caller sends as arrays. It is filled in where it is left out.
+    extent: str | None = _omitted_at(None)
     # What the layers compute in. Inputs and outputs keep their own types.
     precision: Precision = "fp32"
     sampler: Sampler | None = None

@@ -9,17 +9,37 @@ from ...errors import InputError
 from ..bundle.manifest import ImagePreprocessing, Manifest, TensorSpec
 from .arrays import convert, wrong_input
 from .padding import keep_padding
+from .sequences import check_lengths, extent_for, keep_lengths, pad_rows
 from .tables import as_table, has_names, stack_columns, stack_sequences
 
 
 def prepare(inputs: Any, manifest: Manifest) -> dict[str, np.ndarray]:
-    specs = manifest.inputs
-    given = _from_tables(inputs, manifest) if manifest.columns else _by_name(inputs, specs)
-    arrays = {spec.name: convert(given[spec.name], spec) for spec in specs}
-    _check_axes(arrays, manifest)
+    sent = _without_extent(inputs, manifest)
+    given = _from_tables(inputs, sent) if sent.columns else _by_name(inputs, sent.inputs)
+    given, lengths = pad_rows(given, sent)
+    arrays = {spec.name: convert(given[spec.name], spec) for spec in sent.inputs}
+    _check_axes(arrays, sent)
+    if manifest.extent in arrays:
+        check_lengths(arrays, lengths, manifest)
+    elif manifest.extent:
+        arrays[manifest.extent] = extent_for(arrays, lengths, manifest)
+    if lengths:
+        return keep_lengths(arrays, lengths, manifest)
     if (record := manifest.preprocessing) and record.kind == "image" and record.input in arrays:
         _refuse_raw_pixels(arrays[record.input], record)
     return keep_padding(inputs, arrays, manifest)
+
+
+def _without_extent(inputs: Any, manifest: Manifest) -> Manifest:
+    """The bundle as a caller sees it who leaves out the lengths or the mask."""
+    if manifest.extent is None:
+        return manifest
+    others = tuple(spec for spec in manifest.inputs if spec.name != manifest.extent)
+    if isinstance(inputs, Mapping):
+        left_out = manifest.extent not in inputs
+    else:
+        left_out = (len(inputs) if isinstance(inputs, tuple) else 1) == len(others)
+    return manifest.model_copy(update={"inputs": others}) if left_out else manifest
 
 
 def _from_tables(inputs: Any, manifest: Manifest) -> Mapping[str, Any]:

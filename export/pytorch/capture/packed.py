@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
 from ..run.packing import PACK, PAD, Packing
 
@@ -29,19 +29,16 @@ def tracing_packed(packing: Packing | None) -> Iterator[None]:
         stack.enter_context(patch.object(packing, "traced", traced))
         for kind in nn.LSTM, nn.GRU, nn.RNN:
             stack.enter_context(patch.object(kind, "forward", _taking_packed(kind.forward)))
-        stack.enter_context(_LengthsStay())
+        stack.enter_context(patch.object(FakeTensor, "tolist", _kept_whole(FakeTensor.tolist)))
+        stack.enter_context(patch.object(FakeTensor, "numpy", _kept_whole(FakeTensor.numpy)))
         yield
 
 
-class _LengthsStay(TorchFunctionMode):
+def _kept_whole(real: Any) -> Any:
     """Lengths are often made a list only to be packed by, and a list would fix the batch."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if func in (Tensor.tolist, Tensor.numpy) and args[0].ndim == 1:
-            return args[0]
-        return func(*args, **kwargs or {})
+    return lambda tensor: (
+        tensor if tensor.ndim == 1 and isinstance(tensor.shape[0], torch.SymInt) else real(tensor)
+    )
 
 
 def _pack(

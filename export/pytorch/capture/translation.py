@@ -97,10 +97,16 @@ def _write_nothing(graph: fx.Graph) -> None:
         for other in [one for one in sharing[storage] if order[one] < order[node]]:
             if any(order[user] > order[node] for user in other.users):
                 raise NotImplementedError("The write is seen through another view.")
-        name, overload = node.target.__name__.split(".")
+        name = node.target._opname
         if not name.endswith("_") or name.endswith("__") or (name == "copy_" and _broadcasts(node)):
             raise NotImplementedError(f"{name} has no simple functional form.")
-        node.target = getattr(getattr(torch.ops.aten, name[:-1]), overload)
+        # By the arguments, since names differ: `pow_.Scalar` is `pow.Tensor_Scalar`.
+        forms = getattr(torch.ops.aten, name[:-1]).op_overloads()
+        node.target = next(form for form in forms if _takes(form) == _takes(node.target))
+
+
+def _takes(operator: Any) -> list[str]:
+    return [str(argument.type) for argument in operator._schema.arguments]
 
 
 def _broadcasts(copy: Any) -> bool:

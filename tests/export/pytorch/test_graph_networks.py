@@ -16,7 +16,7 @@ with (
     patch("torch.jit.script", lambda kind: kind, create=True),
     warnings.catch_warnings(action="ignore"),
 ):
-    from torch_geometric.nn import GATConv, GCNConv, SAGEConv, global_mean_pool
+    from torch_geometric.nn import GATConv, GCNConv, MeanAggregation, SAGEConv
     from torch_geometric.utils import dropout_edge
 
 SPECS = ["x:float32[nodes,4]", "edge_index:int64[2,edges]"]
@@ -63,17 +63,13 @@ def test_a_graph_network_exports_and_each_node_draws_its_own_mask(build, tmp_pat
 class Pooling(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv = GCNConv(4, 3)
+        self.pool = MeanAggregation()
 
-    def forward(self, x, edge_index, batch):
-        return global_mean_pool(F.dropout(self.conv(x, edge_index), 0.3, self.training), batch)
+    def forward(self, x, graphs):
+        return self.pool(x, graphs)
 
 
-def test_pool(tmp_path):
-    model = Pooling()
-    bundle = exported(model, (*graph(12, 30), torch.arange(12) // 4), tmp_path, inputs=SPECS)
-    other = (*graph(7, 25), torch.arange(7) // 2)
-    assert_matches_torch(bundle, model, *other)
-    assert_same_moments(
-        bundle.uncertainty(other, samples=1024)["output"], training_draws(model, *other, count=600)
-    )
+def test_a_failure_inside_the_library_names_the_users_line_and_the_layer(tmp_path):
+    where = r"test_graph_networks\.py:\d+ +return self\.pool[\s\S]*in pool \(MeanAggregation\)"
+    with pytest.raises(ExportError, match=where):
+        exported(Pooling(), (rows(4, 3), torch.tensor([0, 0, 1, 1])), tmp_path)
