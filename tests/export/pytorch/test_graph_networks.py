@@ -9,7 +9,7 @@ from nets import assert_matches_torch, assert_same_moments, exported, rows, trai
 from torch import nn
 from torch.nn import functional as F
 
-from dropserve import InputError
+from dropserve import ExportError, InputError
 
 # PyG 2.8 scripts two classes as it is imported, and torch 2.16 has no `jit.script`.
 with (

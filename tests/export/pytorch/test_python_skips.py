@@ -122,10 +122,11 @@ def test_a_draw_for_each_layer_keeps_its_rate_and_its_scaling(middle, tmp_path):
 def test_one_toss_may_skip_two_branches_beside_dropout(tmp_path):
     def middle(self, h):
         print("step", random.randint(0, 99))
+        h = self.drop(h)
         if random.random() < 0.2 and self.training:
-            return self.drop(h)
+            return h
         h = h + self.blocks[0](h)
-        return self.drop(h + self.blocks[1](h))
+        return h + self.blocks[1](h)
 
     model = Net(middle, blocks=blocks(2), drop=nn.Dropout(0.2))
     assert_sampled(model, tmp_path, [0.2])

@@ -142,7 +142,7 @@ def test_a_site_is_sampled_as_torch_samples_it(model, kind, mode, tmp_path):
 
 def python_skip(self, h):
     h = self.drop(h)
-    if self.training and random.random() < 0.3:
+    if self.training and random.gauss() < 0.3:
         return h
     return h + self.block(h)
 
