@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from nets import exported, rows
+from serving import serving
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -96,3 +97,16 @@ def test_a_file_of_uneven_rows_is_scored(bundles, folder):
     score(folder / "Packs/bundle", folder / "rows.jsonl", folder / "out.npz", device="cpu")
     expected = bundles[Packs].predict(IDS)["output"]
     np.testing.assert_allclose(np.load(folder / "out.npz")["output"], expected, atol=1e-5)
+
+
+def test_a_server_takes_uneven_rows(bundles, folder):
+    with serving(
+        *(f"{kind.__name__}={folder / kind.__name__}/bundle" for kind in bundles)
+    ) as server:
+        for kind, inputs in (
+            (Packs, {"ids": IDS}),
+            (Leaks, dict(zip(("ids", "mask"), told(Leaks, IDS), strict=True))),
+        ):
+            reply = server.outputs("/uncertainty", model=kind.__name__, inputs=inputs)
+            expected = bundles[kind].uncertainty(inputs)["output"].mean
+            np.testing.assert_allclose(reply["output"]["mean"], expected, atol=1e-5)

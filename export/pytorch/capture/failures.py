@@ -75,7 +75,8 @@ def _in_graph(chain: Sequence[BaseException], graph: fx.Graph) -> tuple[str, lis
 def _where(layer: str, lines: Sequence[Line]) -> str:
     """The last line of the user's own, and then that of a model library which it led to."""
     theirs = [line for line in lines if is_users(line[0])]
-    own = [line for line in theirs if "-packages" not in line[0]]
+    # PyG generates modules outside its package, in files named with their whole dotted path.
+    own = [one for one in theirs if "-packages" not in one[0] and "." not in Path(one[0]).stem]
     shown = [
         f"{Path(file).name}:{number}   {linecache.getline(file, number).strip()}"
         for file, number in dict.fromkeys(own[-1:] + theirs[-1:])

@@ -113,8 +113,6 @@ class _Traced(nn.Module):
             if isinstance(axis, str)
         ]
         self.log.watch(self.log.sizes[0][1].node.shape_env)
-        for _, size in self.log.sizes:
-            torch._check(size > 0)  # The runtime refuses an empty input.
         rows = [size for axis, size in self.log.sizes if axis == BATCH]
 
         def marker(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

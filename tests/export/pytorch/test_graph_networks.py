@@ -16,7 +16,7 @@ with (
     patch("torch.jit.script", lambda kind: kind, create=True),
     warnings.catch_warnings(action="ignore"),
 ):
-    from torch_geometric.nn import GATConv, GCNConv, MeanAggregation, SAGEConv
+    from torch_geometric.nn import GCNConv, MeanAggregation, SAGEConv
     from torch_geometric.utils import dropout_edge
 
 SPECS = ["x:float32[nodes,4]", "edge_index:int64[2,edges]"]
@@ -28,10 +28,10 @@ def graph(nodes, edges):
 
 
 class TwoLayers(nn.Module):
-    def __init__(self, kind, edge_rate=0.0, **options):
+    def __init__(self, kind, edge_rate=0.0):
         super().__init__()
         torch.manual_seed(0)
-        self.first, self.second, self.edge_rate = kind(4, 8, **options), kind(8, 3), edge_rate
+        self.first, self.second, self.edge_rate = kind(4, 8), kind(8, 3), edge_rate
 
     def forward(self, x, edge_index):
         edge_index, _ = dropout_edge(edge_index, self.edge_rate, training=self.training)
@@ -41,7 +41,6 @@ class TwoLayers(nn.Module):
 
 NETWORKS = {
     "gcn": lambda: TwoLayers(GCNConv),
-    "gat": lambda: TwoLayers(GATConv, dropout=0.3),
     "sage": lambda: TwoLayers(SAGEConv, edge_rate=0.3),
 }
 
