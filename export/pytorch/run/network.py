@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.distributions import Distribution
 from torch.utils import _pytree as pytree
 
 from ....errors import ExportError
@@ -18,6 +19,8 @@ from ....runtime.bundle.manifest import BATCH, TensorSpec
 from ....runtime.rows import Arrays
 from ...interface.scalers import Scaling
 from ...interface.specs import DTYPES
+from ...interface.variances import VarianceChoice, of_distributions
+from .distributions import as_tensors
 from .packing import Packing, width_is_idle
 from .state import Snapshot
 
@@ -33,10 +36,13 @@ class Network(nn.Module):
         example: Any,
         spec_names: Sequence[str] = (),
         scalings: tuple[Scaling | None, Scaling | None] = (None, None),
+        variances: Sequence[VarianceChoice] = (),
     ) -> None:
         super().__init__()
         self.model = model
-        self._scalings = scalings
+        self._scalings, self._variances = scalings, variances
+        # Of the distributions that the last call returned: each variance's name by its mean's.
+        self.distributions: dict[str, str] = {}
 
         # Set by `find_packing`, for a model that packs sequences.
         self.packing: Packing | None = None
@@ -65,8 +71,10 @@ class Network(nn.Module):
         leaves = [next(given) if leaf is ... else leaf for leaf in self._constants]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         with self.packing.standing_in() if self.packing else nullcontext():
-            outputs = _name_outputs(self.model(*args, **kwargs))
-        return after.unscale(outputs) if after else outputs
+            outputs, self.distributions = _name_outputs(self.model(*args, **kwargs))
+        if after is None:
+            return outputs
+        return after.unscale(outputs, [*of_distributions(self.distributions), *self._variances])
 
     def around(self, model: nn.Module) -> Network:
         """The same call, made of a copy of the model."""
@@ -182,23 +190,30 @@ def _to_array(name: str, value: Any, double: bool) -> np.ndarray:
     return np.array(array, order="C")
 
 
-def _name_outputs(result: Any) -> dict[str, torch.Tensor]:
+def _name_outputs(result: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """The tensors by name and, for each distribution, the names of its mean and its variance."""
     found = list(_leaves(result, ()))
     if not found:
         raise ExportError("The model returns no tensor.")
-    outputs = {}
-    for path, tensor in found:
+    outputs, distributions = {}, {}
+    for path, leaf in found:
         if len(found) == 1 and all(isinstance(step, int) for step in path):
             path = ()
         named = path and isinstance(path[0], str)
-        outputs["_".join(map(str, path if named else ("output", *path)))] = tensor
-    if len(outputs) < len(found):
+        name = "_".join(map(str, path if named else ("output", *path)))
+        outputs[name], variance = (
+            as_tensors(leaf) if isinstance(leaf, Distribution) else (leaf, None)
+        )
+        if variance is not None:
+            distributions[name] = f"{name}_variance"
+            outputs[distributions[name]] = variance
+    if len(outputs) < len(found) + len(distributions):
         raise ExportError("Two of the model's outputs would have the same name. Rename one.")
-    return outputs
+    return outputs, distributions
 
 
-def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], torch.Tensor]]:
-    if isinstance(value, torch.Tensor):
+def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(value, torch.Tensor | Distribution):
         yield path, value
         return
     items: Any
@@ -214,7 +229,7 @@ def _leaves(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...]
         raise ExportError(
             f"The model returns a {type(value).__name__}"
             f"{' at ' + '.'.join(map(str, path)) if path else ''}, and a graph can return only "
-            "tensors. Return tensors, or a tuple, dict or dataclass of them."
+            "tensors. Return tensors, distributions, or a tuple, dict or dataclass of them."
         )
     for key, item in items:
         yield from _leaves(item, (*path, key))
