@@ -19,7 +19,7 @@ from ..graph.editing import (
     tidy,
     upgraded,
 )
-from ..options import InterfaceOptions, SamplingOptions
+from ..options import InterfaceOptions, SamplingOptions, split_sites
 from ..reference.comparison import Comparison
 from ..reference.original import Given, Marked, Marking, Original, Plain, UnknownSiteError
 from ..reference.trials import Trials
@@ -38,8 +38,8 @@ def read_onnx(path: Path, interface: InterfaceOptions, sampling: SamplingOptions
     loaded, limits = load_file(path), dict(interface.limits)
     source = loaded.model
     example, inputs, rows = read_interface(source, interface.example, interface.specs, limits)
-    stripped = _named(source, sampling.strip, "--strip")
-    _require_chosen(source, (*stripped, *_named(source, sampling.always_on, "--always-on")), path)
+    stripped, always_on = _chosen(source, sampling)
+    _require_chosen(source, (*stripped, *always_on), path)
 
     model = source.clone()
     for node in dropouts(model):
@@ -77,12 +77,18 @@ def _require_chosen(model: ir.Model, chosen: Sequence[str], path: Path) -> None:
         )
 
 
-def _named(model: ir.Model, patterns: Sequence[str], flag: str) -> tuple[str, ...]:
+def _chosen(model: ir.Model, sampling: SamplingOptions) -> tuple[tuple[str, ...], set[str]]:
+    """The sites that are stripped, in order, and those that are always on."""
     names = [str(node.name) for node in dropouts(model) if rate_of(node) != 0]
-    for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in names):
-            raise UnknownSiteError(pattern, names, flag)
-    return tuple(name for name in names if any(fnmatchcase(name, p) for p in patterns))
+
+    def matching(pattern: str) -> list[str]:
+        return [name for name in names if fnmatchcase(name, pattern)]
+
+    for flag, patterns in ("--strip", sampling.strip), ("--always-on", sampling.always_on):
+        if unknown := [pattern for pattern in patterns if not matching(pattern)]:
+            raise UnknownSiteError(unknown[0], names, flag)
+    stripped, always_on = split_sites(sampling.strip, sampling.always_on, matching)
+    return tuple(name for name in names if name in stripped), always_on
 
 
 def _marked(
@@ -96,7 +102,7 @@ def _marked(
         elif node.graph is not model.graph or (rate_of(node) or 1) == 1:
             raise UncertaintyUnavailableError(
                 f"Dropout {node.name} lies in a subgraph, or has no constant ratio below 1. "
-                f"Export with --strip {node.name} to sample the other sites alone."
+                f"Export with --strip {node.name} for the smaller spread of the other sites."
             )
     if not dropouts(model):
         return None
