@@ -11,12 +11,12 @@ from ...runtime.rows import Arrays
 from ..graph.editing import is_marker
 from ..reference.original import Given, Marked, Marking, Plain, UnknownSiteError
 from .capture.tracing import capture
+from .probe.holding import Holds
 from .probe.probe import Probe
 from .probe.replay import replay
 from .probe.sites import Sites, find_sites
-from .run.draws import Draw, listing
-from .run.locations import users_line
-from .run.policy import Policy
+from .run.draws import Draw, listing, some_of
+from .run.locations import matching, users_line
 from .run.private_copy import all_modules
 from .run.training_mode import answering_reads, enter_training
 
@@ -26,8 +26,7 @@ _DROPOUT = (
 )
 
 
-def mark_sites(plain_probe: Probe, plain: Plain, policy: Policy, strip: Sequence[str]) -> Marking:
-    """`policy` makes eval mode the plain network, and `strip` is what it left unmatched."""
+def mark_sites(plain_probe: Probe, plain: Plain, holds: Holds, always_on: Sequence[str]) -> Marking:
     probe, example = plain_probe.fork(), plain.trials[0]
     try:
         enter_training(probe.network.model)
@@ -36,7 +35,11 @@ def mark_sites(plain_probe: Probe, plain: Plain, policy: Policy, strip: Sequence
     probe.remember()
     notes = _idle_dropout(probe.network.model)
     with _unless_the_model_fails(probe, example.inputs):
-        sites = find_sites(probe, example, plain.comparison, policy, strip)
+        sites = find_sites(probe, example, plain.comparison, holds)
+    for pattern in always_on:
+        if not matching(pattern, sites.names):
+            raise UnknownSiteError(pattern, sites.names.values(), "--always-on")
+    notes += _beyond_always_on(sites, holds)
     marked = _marked(probe, plain, sites) if sites.draws else None
     return Marking(marked, tuple(sites.stripped), notes)
 
@@ -51,7 +54,7 @@ def _marked(probe: Probe, plain: Plain, sites: Sites) -> Marked:
     if odd := list(set(live) ^ set(sites.draws.values())):
         raise UncertaintyUnavailableError(
             f"These sites are not drawn alike when run and when traced:\n{listing(odd)}\n"
-            "Export with --strip SITE to sample the other sites alone."
+            "Export with --strip SITE for the smaller spread of the other sites."
         )
     places = {name: place for place, name in sites.names.items()}
 
@@ -92,6 +95,17 @@ def _idle_dropout(model: nn.Module) -> tuple[str, ...]:
         if isinstance(module, _DROPOUT) and module.p and not module.training
     )
     return (f"train() leaves these off, so they are no sites: {idle}.",) if idle else ()
+
+
+def _beyond_always_on(sites: Sites, holds: Holds) -> tuple[str, ...]:
+    """The user's own samples, which come from eval mode, lack these."""
+    others = [sites.names[p] for p, draw in sites.draws.items() if draw not in holds.always_on]
+    if not (holds.always_on and others):
+        return ()
+    return (
+        f"Sampled too, though only training mode draws them: {some_of(others)}. "
+        "--strip them for the smaller spread of eval mode's own draws.",
+    )
 
 
 def _fails_in_training(error: Exception) -> UncertaintyUnavailableError:

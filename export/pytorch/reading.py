@@ -24,27 +24,35 @@ from .probe.eval_mode import EvalMode
 from .probe.fast_path import match_fast_path
 from .probe.lookups import with_ranges
 from .probe.probe import Probe
-from .run.draws import listing
+from .run.draws import listing, some_of
 from .run.network import Network
 from .run.policy import Policy
 from .run.private_copy import private_copy
+from .run.wrappers import one_sample_per_call
 
 
 def read_torch(
     model: nn.Module, interface: InterfaceOptions, sampling: SamplingOptions
 ) -> Original:
     network, inputs = _network(model, interface)
+    notes = one_sample_per_call(network.model)
     probe = Probe(network)
-    reference = EvalMode(probe, sampling.strip)
+    reference = EvalMode(probe, sampling.strip, sampling.always_on)
     plain = _plain(probe, reference, inputs, interface.limits)
+    holds = reference.holds
+    if holds.always_on:
+        notes.append(
+            f"Always on, and held at the mean for predictions: {some_of(holds.always_on.values())}."
+        )
     return Original(
         name="torch",
         plain=plain,
         example=network.example,
         given=network.given,
-        stripped=tuple(reference.stripped.values()),
-        mark_sites=partial(mark_sites, probe, plain, reference.policy, tuple(reference.unmatched)),
+        stripped=holds.stripped,
+        mark_sites=partial(mark_sites, probe, plain, holds, sampling.always_on),
         rate_hint="Build the model with the rates that it was trained with.",
+        notes=tuple(notes),
     )
 
 

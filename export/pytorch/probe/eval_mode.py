@@ -5,48 +5,51 @@ from dataclasses import replace
 
 from ....errors import ExportError, StochasticModelError
 from ....runtime.rows import Arrays
+from ...options import split_sites
 from ...reference.comparison import Comparison
 from ...reference.trials import Trial
 from ..run.draws import Draw, listing
 from ..run.locations import Place, matching, site_names
 from ..run.policy import Outcome, Policy
-from ..run.private_copy import all_modules
+from .advice import advice, missed_by_eval
+from .holding import Holds, find_holdable
 from .lookups import Ranges
 from .probe import Probe, Trace
-
-_MISSED = {
-    True: "eval() did not reach that module. Register it as a child (nn.ModuleList, not a list), "
-    "and call super().train(mode) in any train() of your own",
-    False: "Pass training=self.training there",
-}
 
 
 class EvalMode:
     """The reference for the plain graph. Every run is probed, so no input goes unexamined."""
 
-    def __init__(self, probe: Probe, strip: Sequence[str]) -> None:
+    def __init__(self, probe: Probe, strip: Sequence[str], always_on: Sequence[str] = ()) -> None:
         self.policy = Policy()
-        self.stripped: dict[Place, str] = {}
+        self._stripped: dict[Place, str] = {}
+        self._kept_on: dict[Draw, str] = {}
         # For each run: the ranges of the inputs that index a table.
         self.ranges: list[dict[str, Ranges]] = []
         # The patterns of `strip` that no draw in eval mode has answered to.
-        self.unmatched = list(strip)
-        self._probe, self._strip = probe, strip
+        self._unmatched = list(strip)
+        self._probe, self._strip, self._always_on = probe, strip, always_on
         self._name = type(probe.network.model).__name__
         self._changed: dict[str, None] = {}
         self._squeezes: dict[Place, None] = {}
 
+    @property
+    def holds(self) -> Holds:
+        """What the runs so far have had to hold."""
+        stripped = tuple(self._stripped.values())
+        return Holds(self.policy, stripped, dict(self._kept_on), tuple(self._unmatched))
+
     def __call__(self, arrays: Arrays) -> Arrays:
         trace = self._probe.trace(arrays, self.policy)
         if trace.draws:
-            self._hold(trace)
+            self._hold(arrays, trace)
             return self(arrays)
         if trace.unfrozen:
             place = trace.unfrozen[0]
             raise ExportError(
                 f"{self._name} normalises with each batch's own statistics in eval mode, so a "
                 f"row's answer would depend on its batch.\n  {place.owner}   {place.source}   "
-                f"{place.code}\n{self._missed(place)}."
+                f"{place.code}\n{missed_by_eval(self._probe.network.model, place)}."
             )
         # These tosses steer nothing, but a trace must be told some outcome.
         answers: dict[Place, Outcome] = dict.fromkeys(trace.run.asked, "b")
@@ -99,49 +102,21 @@ class EvalMode:
                 "it only under `if self.training:`, or make it an input and an output."
             )
 
-    def _hold(self, trace: Trace) -> None:
+    def _hold(self, arrays: Arrays, trace: Trace) -> None:
         names = site_names(trace.sites)
-        chosen: set[Place] = set()
-        for pattern in self._strip:
-            found = matching(pattern, names)
-            chosen |= found
-            if found and pattern in self.unmatched:
-                self.unmatched.remove(pattern)
-        refused = [d for d in trace.draws if d.place not in chosen or not _can_hold(d, trace)]
-        if refused:
+        stripped, kept = split_sites(self._strip, self._always_on, lambda p: matching(p, names))
+        chosen = stripped | kept
+        holdable, means = find_holdable(self._probe, arrays, self.policy, trace)
+        if refused := [d for d in trace.draws if d.place not in chosen or d not in holdable]:
             raise StochasticModelError(
                 f"{self._name} is still random in eval mode, so its export would not be the "
                 f"network you validated.\n{listing(refused, names)}\n"
-                + self._fix(refused, trace, names)
+                + advice(self._probe.network.model, refused, holdable, names)
             )
-        self.stripped |= {place: names[place] for place in names if place in chosen}
-        self.policy = replace(self.policy, held=dict.fromkeys(self.stripped, "mean"))
-
-    def _fix(self, draws: Sequence[Draw], trace: Trace, names: dict[Place, str]) -> str:
-        fixes = [self._advice(draw) for draw in draws]
-        advice = ". ".join(list(dict.fromkeys(fixes))[:3])
-        if not all(_can_hold(draw, trace) for draw in draws):
-            return f"{advice}. --strip cannot help, as this draw has no mean to replace it with."
-        sites = list(dict.fromkeys(names[draw.place] for draw in draws))
-        flags = " ".join(f"--strip {site}" for site in sites) if len(sites) < 5 else "--strip '*'"
-        return f"{advice}, or export with {flags}."
-
-    def _advice(self, draw: Draw) -> str:
-        if self._is_training(draw.place):
-            return self._missed(draw.place)
-        if draw.operator == "attention dropout":
-            return "Pass dropout_p=p if self.training else 0.0 there"
-        return self._missed(draw.place) if draw.layer else "Draw only under `if self.training:`"
-
-    def _is_training(self, place: Place) -> bool:
-        return dict(all_modules(self._probe.network.model))[place.module].training
-
-    def _missed(self, place: Place) -> str:
-        return _MISSED[self._is_training(place)]
-
-
-def _can_hold(draw: Draw, trace: Trace) -> bool:
-    if draw.noise is None or (draw in trace.steering and draw in trace.run.asked.values()):
-        return False
-    reaches = any(draw in draws for draws in trace.reaching.values())
-    return draw.layer or (reaches and draw not in trace.nonlinear)
+        self._unmatched = [p for p in self._unmatched if not matching(p, stripped)]
+        self._stripped |= {place: names[place] for place in names if place in stripped}
+        self._kept_on |= {draw: names[draw.place] for draw in trace.draws if draw.place in kept}
+        held = [*self._stripped, *(draw.place for draw in self._kept_on)]
+        self.policy = replace(
+            self.policy, held=dict.fromkeys(held, "mean"), means={**self.policy.means, **means}
+        )

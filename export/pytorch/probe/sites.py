@@ -1,7 +1,7 @@
 """Find the sites of training mode, and the policy under which nothing else differs from eval."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice, product
@@ -14,6 +14,7 @@ from ...reference.trials import Trial
 from ..run.draws import Draw, listing, mean_of
 from ..run.locations import Place, matching, site_names
 from ..run.policy import Level, Line, Policy, Read
+from .holding import Holds
 from .probe import Probe, Trace
 from .skips import answer_tosses, find_skips, gates_hold
 
@@ -29,16 +30,18 @@ class Sites:
     neutrals: dict[Place, float | None]
 
 
-def find_sites(
-    probe: Probe, trial: Trial, comparison: Comparison, base: Policy, strip: Sequence[str]
-) -> Sites:
-    """The model must be in training mode. `base` holds what eval mode stripped."""
-    search = _SiteSearch(probe, trial, comparison, replace(base, pinned=frozenset()))
+def find_sites(probe: Probe, trial: Trial, comparison: Comparison, holds: Holds) -> Sites:
+    """The model must be in training mode. What eval mode stripped stays held."""
+    always_on = {draw.place for draw in holds.always_on}
+    held = {place: level for place, level in holds.policy.held.items() if place not in always_on}
+    base = replace(holds.policy, held=held, pinned=frozenset())
+    search = _SiteSearch(probe, trial, comparison, base)
     lost = search.pin_what_changes_the_outputs()
+    search.pin_what_hides(holds.always_on)
     search.settle()
     search.lift_python_draws()
     names = site_names(search.trace.sites | lost)
-    stripped = _resolve(strip, names)
+    stripped = _resolve(holds.unmatched, names) - always_on
     search.pin_unsampled(lost, stripped, names)
     search.pin_all_but_the_draws(stripped)
     search.release_the_scaling()
@@ -86,6 +89,23 @@ class _SiteSearch:
         return {
             d.place: d for d in whole.draws if d in reaching and d.place not in self.trace.sites
         }
+
+    def pin_what_hides(self, always_on: Mapping[Draw, str]) -> None:
+        """Take eval mode's path to the sites that training mode skips, or draws at another rate."""
+        missing = always_on.keys() - set(self.trace.draws)
+        tried: set[Read] = set()
+        while missing and (waiting := [read for read in self.trace.run.reads if read not in tried]):
+            tried.add(read := waiting[0])
+            trace = self._try(self._pinning(read))
+            if trace and (left := always_on.keys() - set(trace.draws)) < missing:
+                self.policy, self.trace, missing = self._pinning(read), trace, left
+        if lost := [draw for draw in always_on if draw in missing]:
+            names = {draw.place: name for draw, name in always_on.items()}
+            raise UncertaintyUnavailableError(
+                "These sites are always on, but training mode does not draw them alike on the "
+                f"example, and a spread without them would be too small:\n{listing(lost, names)}\n"
+                "Draw them in both modes, and give an example that reaches them."
+            )
 
     def settle(self) -> None:
         """Answer the tosses that steer Python, and gate those that can be gated."""
@@ -231,6 +251,8 @@ class _SiteSearch:
         assert draw.noise is not None
         if draw.layer:
             return draw.neutral
+        if draw.place in self.policy.means:
+            return None
         if level != "mean":
             return getattr(draw.noise, level)
         return None if draw in self.trace.selecting else mean_of(draw.noise)

@@ -90,7 +90,7 @@ class Taint(TorchDispatchMode):
             self.escape(inputs)
         if name == "squeeze" and len(args) == 1 and not kwargs:
             self.squeezes.append(Places().next())
-        self._lookups.see(func, args, kwargs.get("out"), result, self._is_data)
+        self._lookups.see(func, args, kwargs.get("out"), result, self.is_data)
         if name in _SHAPE_ONLY or name.startswith("new_"):
             return result
 
@@ -122,7 +122,7 @@ class Taint(TorchDispatchMode):
             self.unfrozen.append(Places().next())
         return written
 
-    def _is_data(self, value: Any) -> bool:
+    def is_data(self, value: Any) -> bool:
         return self._read(_tensors([value])) > 0
 
     def _read(self, tensors: Iterable[torch.Tensor]) -> int:

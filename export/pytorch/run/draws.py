@@ -1,6 +1,6 @@
 """The record of one random draw, and how draws are shown to the user."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ....runtime.bundle.manifest import Noise
@@ -44,3 +44,8 @@ def listing(draws: Sequence[Draw], names: Mapping[Place, str] | None = None, mos
     if len(draws) > most:
         lines.append(f"  and {len(draws) - most} more")
     return "\n".join(lines)
+
+
+def some_of(names: Collection[str], most: int = 12) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(list(names)[:most]) + rest

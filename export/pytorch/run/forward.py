@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ....models.depth import computing_every_branch
 from .draws import Draw
 from .locations import Place, Places
+from .means import HeldAtMeans
 from .network import Network
 from .policy import ModuleCall, Policy, Read
 from .private_copy import PATH, all_modules
@@ -42,8 +43,13 @@ def run(
     on_escape: Callable[[list[Tensor]], None] = lambda tensors: None,
 ) -> Run:
     result = Run()
-    rewriter = Rewriter(places, source, policy, on_escape)
     with ExitStack() as stack:
+        if means := {place: m for place, m in policy.means.items() if place in policy.held}:
+            source = stack.enter_context(HeldAtMeans(means)).before(source)
+            policy = replace(
+                policy, held={p: at for p, at in policy.held.items() if p not in means}
+            )
+        rewriter = Rewriter(places, source, policy, on_escape)
         reads = stack.enter_context(answering_reads(policy.pinned))
         stack.enter_context(computing_every_branch())
         if policy.answers:

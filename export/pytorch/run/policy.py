@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .locations import Place
+from .means import StepMeans
 
 type Outcome = Literal["a", "b"]
 Level = Literal["mean", "a", "b"]
@@ -29,6 +30,8 @@ class Skip:
 class Policy:
     # Draws that are not made. A layer takes its eval-mode form; a bare draw takes this level.
     held: Mapping[Place, Level] = field(default_factory=dict)
+    # For a draw whose mask is not linear in it: what stands for the mask while the draw is held.
+    means: Mapping[Place, StepMeans] = field(default_factory=dict)
     # For a toss that steers a Python `if`: the outcome that it is told, and the gate that it is.
     answers: Mapping[Place, Outcome] = field(default_factory=dict)
     skips: Mapping[Place, Skip] = field(default_factory=dict)

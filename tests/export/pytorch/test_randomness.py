@@ -220,11 +220,11 @@ def test_a_stripped_selection_is_held_at_its_mean(tmp_path):
         RANDOM["a permutation"],
         RANDOM["a rare python branch"],
         RANDOM["a rare torch branch"],
-        lambda self, h: h * (torch.rand(16) + torch.full((16,), 0.7)).floor(),
+        lambda self, h: h * torch.rand(16).softmax(0),
     ],
 )
 def test_a_site_without_a_deterministic_value_cannot_be_stripped(middle, tmp_path):
-    with pytest.raises(StochasticModelError, match="no deterministic value"):
+    with pytest.raises(StochasticModelError, match="no mean to replace it"):
         export_model(Net(middle), X, tmp_path / "bundle", strip=["model"])
 
 
