@@ -97,7 +97,8 @@ class Model:
         self._threads = threads
         self._names = [output.name for output in bundle.manifest.outputs]
         graph = read_graph(bundle.files, PLAIN)
-        self._plain = Session(graph, device, threads)
+        inputs = [spec.name for spec in self.manifest.inputs]
+        self._plain = Session(graph, device, threads, callers_inputs=inputs)
         self._cost, self._budget = Estimator(graph.model, self.manifest), budget_for(device)
         # The sampler's session is made on first use: `predict` alone need not pay for it.
         self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}

@@ -29,8 +29,11 @@ DEFINES = """
 """
 
 
-# No kernel computes anything, so every comparison of answers is made to pass.
-UNCHECKED = "import dropserve.runtime.engine.self_test as t; t.difference = lambda *_: 0.0"
+# No kernel computes anything, so every check of values is made to pass.
+UNCHECKED = """
+from dropserve.runtime.engine import index_checks, self_test
+self_test.difference = index_checks.require_inside = lambda *_: 0.0
+"""
 CALL = """
 import pickle, runpy, sys
 runpy.run_path(sys.argv[1])[sys.argv[2]].__wrapped__(**pickle.load(sys.stdin.buffer))

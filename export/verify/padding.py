@@ -5,12 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 from PIL import Image
 
 from ...errors import InputError
 from ...runtime.answers.options import Options
-from ...runtime.bundle.folder import Bundle
+from ...runtime.bundle.folder import PLAIN, Bundle
 from ...runtime.bundle.manifest import Manifest, TensorSpec
+from ...runtime.bundle.onnx_file import parse_model
 from ...runtime.engine.device import CPU
 from ...runtime.inputs.padding import real_part
 from ...runtime.model import Model
@@ -26,13 +28,15 @@ MORE = (1, 8, 45)
 _LONGEST_TEXT = 512
 # The fewest in which something drops.
 _SAMPLES = (4, 32, 256)
+_PICKING = {"ReduceMax", "ReduceMin", "ArgMax", "ArgMin", "TopK", "MaxPool", "GlobalMaxPool"}
+# Lengths and masks, whose maximum is bookkeeping.
+_WHOLE_NUMBERS = {TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL}
 
 
 def add_padding_proof(draft: Draft) -> Draft:
     """Set `paddable` if the finished graphs give a padded row the answer that it gets alone.
 
-    That must hold whatever lies under the mask. A model that only happens to ignore the usual
-    padding on these rows, as a maximum over tokens may, then fails.
+    That must hold whatever lies under the mask.
     """
     manifest = draft.manifest
     record = manifest.preprocessing
@@ -42,12 +46,28 @@ def add_padding_proof(draft: Draft) -> Draft:
     mask = next((spec for spec in manifest.inputs if spec.name == name), None)
     if mask is None or not all(isinstance(axis, str) for axis in mask.shape):
         return draft
+    if picks_values(draft):
+        return draft
     model = Model(Bundle(manifest.as_raw(), dict(draft.files), version=""), CPU)
     try:
         proved = _ignores_padding(model, mask)
     except InputError:
         proved = False
     return draft.with_fields(paddable=proved)
+
+
+def picks_values(draft: Draft) -> bool:
+    """Whether the network takes a maximum or the like, which padding may win only on rare rows.
+
+    No trial can show that it never does. A sum that takes in the padding shows on any row.
+    """
+    graph = parse_model(draft.files[PLAIN], PLAIN).graph
+    whole = {
+        value.name
+        for value in (*graph.input, *graph.value_info)
+        if value.type.tensor_type.elem_type in _WHOLE_NUMBERS
+    }
+    return any(node.op_type in _PICKING and node.input[0] not in whole for node in graph.node)
 
 
 def _ignores_padding(model: Model, mask: TensorSpec) -> bool:

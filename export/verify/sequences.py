@@ -15,7 +15,7 @@ from ...runtime.model import Model
 from ...runtime.rows import Arrays, take_rows
 from ..draft import Draft
 from ..reference.comparison import Comparison
-from .padding import MORE, sampled_means, trimmed
+from .padding import MORE, picks_values, sampled_means, trimmed
 
 
 def add_extent(draft: Draft, example: Arrays) -> Draft:
@@ -37,7 +37,7 @@ def add_extent(draft: Draft, example: Arrays) -> Draft:
             runs = [model.run, *([sampled_means(model)] if manifest.sampler else [])]
             with suppress(InputError):
                 if all(_obeys(run, row, axis, told) for run in runs):
-                    return draft.with_fields(extent=spec.name)
+                    return draft.with_fields(extent=spec.name, paddable=not picks_values(draft))
     return draft
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ import onnx
 
 from ...errors import DeviceLostError, DropserveError
 from ..bundle.onnx_file import Graph
+from . import index_checks
 from .backends import BACKENDS
 from .backends.backend import FATAL, ort
 from .device import CPU, Device
@@ -51,7 +52,10 @@ class Session:
         *,
         optimize: bool = True,
         many_shapes: bool = False,
+        callers_inputs: Collection[str] = (),
     ) -> None:
+        if device.kind != "cpu":
+            graph = index_checks.with_index_checks(graph, callers_inputs)
         self.device, self._backend, self._threads = device, BACKENDS[device.kind], threads
         try:
             with self._backend.lock:
@@ -61,7 +65,8 @@ class Session:
                 raise
             raise self._explain(error) from error
         self._inputs = [value.name for value in self._session.get_inputs()]
-        self.outputs = [output.name for output in self._session.get_outputs()]
+        self._computed = [output.name for output in self._session.get_outputs()]
+        self.outputs = [name for name in self._computed if name != index_checks.OUTSIDE]
         self._graph, self._capturing = graph if device.captures else None, False
         # By the shapes of their inputs. None marks shapes that cannot be captured.
         self._replays: dict[tuple[Any, ...], Replay | None] = {}
@@ -74,7 +79,7 @@ class Session:
                 # No axes may mean a scalar or an unknown rank.
                 output.shape or None,
             )
-            for output in self._session.get_outputs()
+            for output in self._session.get_outputs()[: len(self.outputs)]
         ]
 
     def cpu_operators(self) -> Counter[str]:
@@ -85,9 +90,11 @@ class Session:
     def run(self, feeds: Mapping[str, np.ndarray], stop: Stop | None = None) -> list[np.ndarray]:
         try:
             if self.device.captures and (replay := self._replay_for(feeds)):
-                return replay.run(feeds)
+                return self._checked(replay.run(feeds))
             with self._backend.lock:
-                return self._session.run(self.outputs, feeds, stop and stop.options)
+                return self._checked(
+                    self._session.run(self._computed, feeds, stop and stop.options)
+                )
         except Exception as error:
             raise self._explain(error) from error
 
@@ -103,7 +110,7 @@ class Session:
                     values = self._run_bound(feeds, stop, CPU if to_host else self.device)
         except Exception as error:
             raise self._explain(error) from error
-        return dict(zip(self.outputs, values, strict=True))
+        return dict(zip(self.outputs, self._checked(values), strict=True))
 
     def release(self) -> None:
         """Give back the memory that past runs took, but for blocks in which an output still lives.
@@ -162,10 +169,16 @@ class Session:
                 binding.bind_cpu_input(name, value)
             else:
                 binding.bind_ortvalue_input(name, value)
-        for name in self.outputs:
-            binding.bind_output(name, place.kind, place.index)
+        for name in self._computed:
+            where = CPU if name == index_checks.OUTSIDE else place
+            binding.bind_output(name, where.kind, where.index)
         self._session.run_with_iobinding(binding, stop and stop.options)
         return binding.get_outputs()
+
+    def _checked(self, values: list[Any]) -> list[Any]:
+        if len(values) > len(self.outputs):
+            index_checks.require_inside(values.pop())
+        return values
 
     def _replay_for(self, feeds: Mapping[str, Any]) -> Replay | None:
         values = [feeds[name] for name in self._inputs]
@@ -178,7 +191,8 @@ class Session:
     def _capture(self, feeds: dict[str, np.ndarray]) -> Replay | None:
         """None unless the replay gives the ordinary run's answer."""
         assert self._graph is not None
-        expected = self.run(feeds)
+        with self._backend.lock:
+            expected = self._session.run(self._computed, feeds)
         fixed = Graph(with_fixed_shapes(self._graph.model, feeds), self._graph.weights)
         try:
             replay = Replay(partial(self._open, fixed, captured=True), self.device, feeds, expected)

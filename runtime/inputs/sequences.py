@@ -83,7 +83,7 @@ def keep_lengths(arrays: Arrays, lengths: RowLengths, manifest: Manifest) -> Arr
             "a time, or as arrays that you have padded."
         )
     grows = any(axis in lengths for output in manifest.outputs for axis in output.shape)
-    return arrays if manifest.extent and not grows else Uneven(arrays, lengths)
+    return arrays if manifest.paddable and not grows else Uneven(arrays, lengths)
 
 
 def _uneven_lengths(rows: Any) -> np.ndarray | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import onnx
 
@@ -23,6 +24,7 @@ def open_stages(
     graph: Graph, specs: Sequence[TensorSpec], device: Device = CPU, threads: int | None = None
 ) -> Stages:
     model, data_inputs = graph.model, {spec.name for spec in specs}
+    session = partial(Session, device=device, threads=threads, callers_inputs=data_inputs)
     inputs = list(model.graph.input)
     noisy = {value.name for value in inputs} - data_inputs
     early = set(data_inputs)
@@ -37,13 +39,13 @@ def open_stages(
     crossing = {name for node in late for name in _operands(node)} & early - data_inputs
     # Sizes cross the cut as values, and a captured graph can take no shape from a value.
     if not crossing or device.captures:
-        return Stages(None, Session(graph, device, threads, many_shapes=True), model)
+        return Stages(None, session(graph, many_shapes=True), model)
 
     described = {value.name: value for value in model.graph.value_info}
     outputs = [described.get(name, onnx.ValueInfoProto(name=name)) for name in sorted(crossing)]
-    prefix = Session(_part(graph, inputs, outputs), device, threads)
+    prefix = session(_part(graph, inputs, outputs))
     rest = _part(graph, inputs + prefix.output_types(), model.graph.output)
-    return Stages(prefix, Session(rest, device, threads, many_shapes=True), model)
+    return Stages(prefix, session(rest, many_shapes=True), model)
 
 
 def _operands(node: onnx.NodeProto) -> Iterator[str]:

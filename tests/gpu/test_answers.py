@@ -9,6 +9,7 @@ import pytest
 import torch
 from nets import assert_matches_torch, rows
 from serving import serving
+from torch.nn import functional as F
 
 import dropserve
 from dropserve.cli.main import main
@@ -54,6 +55,29 @@ def test_bundles_of_released_formats_run(gpu):
     table = {"b": [0, 0.3], "a": [0, 0.25], "shop": [2, 1]}
     for name, x in ("1", np.ones((3, 4, 3))), ("2", table):
         assert_alike(*(dropserve.load(formats / name, d) for d in (gpu, "cpu")), x, [{}])
+
+
+class Indexes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.drop = torch.nn.Parameter(rows(5, 5)), torch.nn.Dropout(0.3)
+
+    def forward(self, ids):
+        first, second, third = (ids * 2 // 2).split(1, dim=1)
+        counts = torch.zeros(len(ids), 5).scatter_add(1, first, torch.ones(len(ids), 1))
+        return self.drop(counts + F.one_hot(second[:, 0], 5) + self.table[third[:, 0]])
+
+
+def test_an_index_that_torch_refuses_is_refused(gpu, tmp_path):
+    export_model(Indexes(), ids := torch.tensor([[0, 4, 1], [4, 1, 4], [2, 0, 0]]), tmp_path / "b")
+    model = dropserve.load(tmp_path / "b", gpu)
+    # Plain indexing counts a negative index from the end.
+    for good in ids, [[0, 0, -5]]:
+        assert_alike(model, dropserve.load(tmp_path / "b", "cpu"), good, [{}])
+    for bad in [5, 0, 0], [-1, 0, 0], [0, 5, 0], [0, -1, 0], [0, 0, 5], [0, 0, -6]:
+        for ask in model.predict, model.uncertainty:
+            with pytest.raises(dropserve.InputError, match="cannot run on this input"):
+                ask([[1, 1, 1], bad])
 
 
 def test_threads_may_share_the_device(gpu, network):

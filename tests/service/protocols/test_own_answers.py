@@ -75,6 +75,8 @@ TEXT_MODELS = {
     "ignores": lambda: Bag(lambda h, _: h.mean(1)),
     # It passes with the usual padding, whose embedding is zero, but not by its mask.
     "lucky": lambda: Bag(lambda h, _: h.relu().amax(1)),
+    # Padding wins its maximum only where every real token is far below zero.
+    "rarely": lambda: Bag(lambda h, mask: ((h + 2.6) * mask).amax(1)),
     "masked": lambda: Bag(masked_mean),
     "left": lambda: Bag(masked_mean),
 }
