@@ -42,7 +42,7 @@ def _row_shape(node: ir.Node, layout: RowLayout, name: str) -> tuple[list[int | 
     if len(axes) > 1 or small[axis] * ROWS[1] != large[axis] * ROWS[0]:
         raise UncertaintyUnavailableError(
             f"The draw of {name} has no part that belongs to one row. Export with --strip {name} "
-            "to sample the other sites alone."
+            "for the smaller spread of the other sites."
         )
     shape[axis] = None if dynamic[axis] else small[axis] // ROWS[0]
     return shape, axis

@@ -93,7 +93,7 @@ def mean_over(noise: Noise, integrand: Integrand) -> np.ndarray:
 @cache
 def _is_elementwise(name: str) -> bool:
     operator = getattr(torch.ops.aten, name, None) if name else None
-    overloads = getattr(operator, "overloads", list)()
+    overloads: list[str] = getattr(operator, "overloads", list)()
     tagged = any(torch.Tag.pointwise in getattr(operator, one).tags for one in overloads)
     return tagged or name in _ELEMENTWISE
 
