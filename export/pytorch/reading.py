@@ -52,6 +52,7 @@ def read_torch(
         stripped=holds.stripped,
         mark_sites=partial(mark_sites, probe, plain, holds, sampling.always_on),
         rate_hint="Build the model with the rates that it was trained with.",
+        distributions=network.distributions,
         notes=tuple(notes),
     )
 
@@ -63,7 +64,9 @@ def _network(model: nn.Module, interface: InterfaceOptions) -> tuple[Network, Se
     example, specs = interface.example, interface.specs
     if example is None and specs:
         example = example_for(specs, interface.limits)
-    network = Network(private_copy(model), example, [s.name for s in specs], (before, after))
+    network = Network(
+        private_copy(model), example, [s.name for s in specs], (before, after), interface.variances
+    )
     inputs = describe_inputs(network.example, specs)
     if before:
         require_scalable(inputs, before)

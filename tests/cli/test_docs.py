@@ -103,7 +103,8 @@ def test_the_classifier_guide_ends_in_a_good_model(prepared):
 def test_the_regression_guide_ends_in_intervals_that_hold(reader):
     reader.follow("guides/regression")
     assert report(".")["conformal_coverage"]["0.9"] == pytest.approx(0.9, abs=0.04)
-    interval = reader.replies[0]["output"]
+    assert report(".")["coverage_by_width"]["coverage"] == pytest.approx([0.9] * 4, abs=0.06)
+    interval = reader.replies[0]["output_0"]
     assert interval["lower"][0][0] < 50 + 3 * 120 - 30 < interval["upper"][0][0]
 
 
