@@ -28,7 +28,7 @@ def add_extent(draft: Draft, example: Arrays) -> Draft:
         return draft
     (axis,) = axes
     # The name counts too, since this input is filled in for a caller who leaves it out.
-    wanted = {(BATCH,): "len", (BATCH, axis): "mask"}
+    wanted: dict[tuple[int | str, ...], str] = {(BATCH,): "len", (BATCH, axis): "mask"}
     for spec in manifest.inputs if all(map(step_axis, stepped)) else ():
         if stepped != [spec] and re.search(wanted.get(spec.shape, "^$"), spec.name.lower()):
             told = manifest.as_raw().model_copy(update={"extent": spec.name})

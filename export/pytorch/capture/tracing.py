@@ -68,7 +68,8 @@ def capture(probe: Probe, policy: Policy, arrays: Arrays, specs: Sequence[Tensor
     except ExportError:
         raise
     except Exception as error:
-        raise explain(error, probe.network.model, program and program.graph) from error
+        traced_graph = program.graph if program else None
+        raise explain(error, probe.network.model, traced_graph) from error
     finally:
         probe.state.restore()
     _name_inputs(model, specs)

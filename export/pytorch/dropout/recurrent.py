@@ -24,9 +24,8 @@ type RecurrentLayer = Callable[[Tensor, list[Tensor], Sequence[Tensor]], Sequenc
 def stack(drawer: Drawer, kind: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Takes the arguments of torch's function, for padded steps or for packed ones."""
     packed = not isinstance(args[2], bool)
-    sizes, initial, weights, biased, layers, rate, train, bidirectional, batch_first = (
-        (*args, False) if packed else (None, *args)
-    )
+    args = (*args, False) if packed else (None, *args)
+    sizes, initial, weights, biased, layers, rate, train, bidirectional, batch_first = args
     states = [initial] if isinstance(initial, Tensor) else list(initial)
     directions, each = 1 + bidirectional, len(weights) // layers
 

@@ -71,7 +71,7 @@ def _candidates(place: Place, kept: Run, dropped: Run) -> Iterator[Skip]:
     missing = full[start : start + len(full) - len(short)]
     names = {call for call, _ in missing}
     outermost = [call for call, inside in missing if not names.intersection(inside)]
-    groups = [(call,) for call in reversed(outermost)]
+    groups: list[tuple[ModuleCall, ...]] = [(call,) for call in reversed(outermost)]
     owners: list[ModuleCall] = [call for call, _ in full if call[0] == place.module]
     if place.nth <= len(owners):
         groups.append((owners[place.nth - 1],))

@@ -57,6 +57,7 @@ def each_spelling(self, h):
     return h
 
 
+@pytest.mark.slow
 def test_every_spelling_of_a_toss_is_a_gate_of_its_rate(tmp_path):
     generators = {"python": random.Random(0), "numpy": np.random.default_rng(0)}
     model = Net(each_spelling, blocks=blocks(len(TOSSES)), **generators)
