@@ -67,9 +67,16 @@ def load(
 
 
 def open_bundle(
-    bundle: Bundle, device: str | DeviceChoice, threads: int | None, path: object
+    bundle: Bundle,
+    device: str | DeviceChoice,
+    threads: int | None,
+    path: object,
+    run_cap: int | None = None,
 ) -> Model:
-    """Open a bundle that is in memory, but not yet its sampler. `path` names it in messages."""
+    """Open a bundle that is in memory, but not yet its sampler. `path` names it in messages.
+
+    Where its sizes follow its inputs' values, a run on the CPU is stopped at `run_cap` bytes.
+    """
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise InputError("threads must be a whole number above zero.")
     chosen = choose_device(device)
@@ -77,7 +84,7 @@ def open_bundle(
         report = check_graph(bundle.files[name])
         if not report.clean:
             raise BundleError(f"{path}: {name} fails the stochastic-op check.\n{report}")
-    model = Model(bundle, chosen, threads)
+    model = Model(bundle, chosen, threads, run_cap)
     logger.info("Loaded %s on %s", path, model.device)
     return model
 
@@ -85,7 +92,9 @@ def open_bundle(
 class Model:
     """Safe to share between threads. It keeps nothing open in the bundle's folder."""
 
-    def __init__(self, bundle: Bundle, device: Device, threads: int | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, device: Device, threads: int | None = None, run_cap: int | None = None
+    ) -> None:
         if bundle.manifest.precision == "fp16" and device.kind != "cpu":
             device = replace(device, coarse=True)
         self.manifest = bundle.manifest
@@ -98,8 +107,11 @@ class Model:
         self._names = [output.name for output in bundle.manifest.outputs]
         graph = read_graph(bundle.files, PLAIN)
         inputs = [spec.name for spec in self.manifest.inputs]
-        self._plain = Session(graph, device, threads, callers_inputs=inputs)
         self._cost, self._budget = Estimator(graph.model, self.manifest), budget_for(device)
+        self.sizes_follow_values = self._cost.guesses
+        if self.sizes_follow_values and device.kind == "cpu":
+            device = replace(device, run_cap=run_cap)
+        self._plain = Session(graph, device, threads, callers_inputs=inputs)
         # The sampler's session is made on first use: `predict` alone need not pay for it.
         self._unopened = {n: data for n, data in bundle.files.items() if n.startswith(SAMPLER)}
         self._monte_carlo: MonteCarlo | None = None

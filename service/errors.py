@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from enum import Enum
 
 from ..errors import DeviceError, DeviceLostError, InputError, UncertaintyUnavailableError
+from ..runtime.engine.failures import RunTooLargeError
 
 logger = logging.getLogger("dropserve")
 
@@ -71,6 +72,8 @@ def require_known(given: Iterable[str], known: Iterable[str], what: str) -> None
 def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, RunTooLargeError):
+        return too_large(str(error), f"{error.cap >> 20:,} MiB", "run-mib")
     if isinstance(error, InputError):
         return Refusal(Reason.BAD_INPUT, str(error))
     if isinstance(error, DeviceLostError):

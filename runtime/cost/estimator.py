@@ -50,6 +50,7 @@ class Estimator:
             return walk(model, shapes | noise)
 
         base, walks = _probe(steps_at, [manifest.limits.get(axis) for axis in places])
+        self.guesses = any(step.guessed for steps in walks for step in steps)
         stretches = {spec.name: 0 for spec in manifest.inputs}
         stretches |= {name: k + 1 for k, split in enumerate(splits) for name in split}
         ledger = Ledger(walks, base, stretches, [o.name for o in model.graph.output])

@@ -46,6 +46,8 @@ class Step:
     turns: int = 1
     # Whether the node would refuse these shapes.
     refused: bool = False
+    # Whether a size here or in its body follows the data, so that its figure is a guess.
+    guessed: bool = False
 
 
 def operands(node: onnx.NodeProto) -> Iterator[str]:
@@ -89,6 +91,8 @@ class _Walk:
                 step = Step(node, inputs, [_member(node, inputs)])
             else:
                 step = self._node(node, inputs, declared)
+            if any(inner.guessed for inner in step.body):
+                step = replace(step, guessed=True)
             values.update((n, v) for n, v in zip(node.output, step.outputs, strict=False) if n)
             steps.append(step)
         return steps, [values.get(output.name, _UNKNOWN) for output in graph.output]
@@ -116,6 +120,7 @@ class _Walk:
         outputs = [
             _completed(found.get(name, declared.get(name)), node, inputs) for name in node.output
         ]
+        guessed = not all(map(_is_settled, found.values()))
         known = len(data) == len(named) and all(o.size <= _FOLLOWED_VALUES for o in outputs)
         if found and (known or node.op_type in ("Shape", "Size")):
             with suppress(Exception), np.errstate(all="ignore"):
@@ -127,7 +132,8 @@ class _Walk:
                     )
                     for o, a in zip(outputs, arrays, strict=True)
                 ]
-        return Step(node, inputs, outputs, refused=refused)
+                guessed = False
+        return Step(node, inputs, outputs, refused=refused, guessed=guessed)
 
     def _branch(
         self,
@@ -141,11 +147,12 @@ class _Walk:
                 bodies["then_branch" if condition.all() else "else_branch"], values
             )
             return Step(node, inputs, outputs, steps)
+        both = [self.graph(body, values) for body in bodies.values()]
         steps, outputs = max(
-            (self.graph(body, values) for body in bodies.values()),
-            key=lambda found: sum(value.size for step in found[0] for value in step.outputs),
+            both, key=lambda found: sum(value.size for step in found[0] for value in step.outputs)
         )
-        return Step(node, inputs, [replace(value, data=None) for value in outputs], steps)
+        guessed = any(step.guessed for body, _ in both for step in body)
+        return Step(node, inputs, [replace(v, data=None) for v in outputs], steps, guessed=guessed)
 
     def _loop(
         self,
@@ -173,7 +180,13 @@ class _Walk:
             TensorFacts(value.kind, value.shape if index < carried else (turns, *value.shape))
             for index, value in enumerate(results[node.op_type == "Loop" :])
         ]
-        return Step(node, inputs, outputs, steps, turns)
+        guessed = node.op_type == "Loop" and inputs[0].data is None
+        return Step(node, inputs, outputs, steps, turns, guessed=guessed)
+
+
+def _is_settled(found: onnx.TypeProto) -> bool:
+    tensor = found.tensor_type
+    return tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim)
 
 
 def _constant(tensor: onnx.TensorProto) -> TensorFacts:

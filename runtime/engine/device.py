@@ -46,6 +46,8 @@ class Device:
     captures: bool = False
     # Whether float32 may be rounded to fp16's ten bits, which lets every layer use tensor cores.
     coarse: bool = False
+    # On the CPU, the bytes at which a run is stopped: for a graph whose sizes cannot be foreseen.
+    run_cap: int | None = None
 
     def __str__(self) -> str:
         return f"cuda:{self.index}" if self.kind == "cuda" else self.kind

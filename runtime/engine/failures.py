@@ -9,6 +9,7 @@ from .device import Device
 BEYOND_ANY_TABLE = 2**31 - 1
 
 _MEMORY = re.compile(r"allocate memory|bad_alloc|out of memory|Available memory of|ALLOC_FAILED")
+_OVERFLOW = re.compile(r"(?i)overflow|too large|exceeds")
 _DEVICE = re.compile(r"(?i)cuda|cudnn|cublas|webgpu.*(error|fail)|wgsl|shader")
 # What an operator says of operands that do not suit it, which valid inputs of some sizes lead to.
 _UNSUITED = re.compile(
@@ -27,7 +28,10 @@ def explain(error: Exception, device: Device) -> Exception:
     text, cause = str(error), cause_of(error)
     if "terminate flag" in text:
         return TimeoutError("The run was stopped.")
-    if _MEMORY.search(text) or isinstance(error, MemoryError):
+    exhausted = _MEMORY.search(text) or isinstance(error, MemoryError)
+    if device.run_cap and (exhausted or _OVERFLOW.search(cause)):
+        return RunTooLargeError(device.run_cap)
+    if exhausted:
         advice = " Raise --gpu-memory." if device.capped else ""
         return OutOfMemoryError(f"The device {device} ran out of memory: {cause}{advice}")
     if "while running" in text and _UNSUITED.search(cause) and not _DEVICE.search(cause):
@@ -39,3 +43,11 @@ def explain(error: Exception, device: Device) -> Exception:
 
 class OutOfMemoryError(DeviceError):
     """A smaller run may still succeed."""
+
+
+class RunTooLargeError(InputError):
+    """The input's values asked for more memory than a run may have."""
+
+    def __init__(self, cap: int) -> None:
+        super().__init__("The request's values make the network need too much memory")
+        self.cap = cap

@@ -1,9 +1,10 @@
 """One graph on one device: an ONNX Runtime session, with the defaults that we need changed."""
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ logger = logging.getLogger("dropserve")
 MOST_REPLAYS = 8
 # The share of an output's size by which a replay may differ: fixed shapes fuse a little otherwise.
 _REPLAY_TOLERANCE = {False: 1e-3, True: 0.02}
+_ONE_CAPPED_RUN = threading.Lock()
 
 
 class Stop:
@@ -61,7 +63,7 @@ class Session:
             with self._backend.lock:
                 self._session = self._open(graph, optimize=optimize, many_shapes=many_shapes)
         except Exception as error:
-            if device == CPU:
+            if device.kind == "cpu":
                 raise
             raise self._explain(error) from error
         self._inputs = [value.name for value in self._session.get_inputs()]
@@ -91,7 +93,7 @@ class Session:
         try:
             if self.device.captures and (replay := self._replay_for(feeds)):
                 return self._checked(replay.run(feeds))
-            with self._backend.lock:
+            with self._turn():
                 return self._checked(
                     self._session.run(self._computed, feeds, stop and stop.options)
                 )
@@ -106,7 +108,7 @@ class Session:
             if self.device.captures and (replay := self._replay_for(feeds)):
                 values = list(map(ort.OrtValue.ortvalue_from_numpy, replay.run(feeds)))
             else:
-                with self._backend.lock:
+                with self._turn():
                     values = self._run_bound(feeds, stop, CPU if to_host else self.device)
         except Exception as error:
             raise self._explain(error) from error
@@ -135,6 +137,18 @@ class Session:
         finally:
             self._graph, self._capturing = None, False
 
+    def _turn(self) -> AbstractContextManager[Any]:
+        return self._alone() if self.device.run_cap else self._backend.lock
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Capped runs take turns and keep nothing, so that all of them together stay in one cap."""
+        with _ONE_CAPPED_RUN:
+            try:
+                yield
+            finally:
+                self.release()
+
     def _open(
         self,
         graph: Graph,
@@ -160,6 +174,10 @@ class Session:
                 list(weights), list(weights.values()), sizes
             )
         content = graph.model.SerializeToString()
+        if cap := self.device.run_cap:
+            # Weights are there twice while ONNX Runtime repacks them.
+            held = 2 * (len(content) + sum(map(len, graph.weights.values())))
+            return self._backend.open_capped(content, options, self.device, cap + held)
         return self._backend.open(content, options, self.device, captured=captured)
 
     def _run_bound(self, feeds: Mapping[str, Any], stop: Stop | None, place: Device) -> list[Any]:

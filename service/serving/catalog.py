@@ -10,10 +10,11 @@ from pathlib import Path
 
 from ...errors import BundleError, DeviceLostError, DropserveError, InputError
 from ...runtime.bundle.folder import copy_bundle, read_bundle, read_manifest, staged, version_of
+from ...runtime.engine.budgets import Budget
 from ...runtime.model import open_bundle
 from .. import metrics
 from ..errors import Reason, Refusal
-from ..settings import Settings
+from ..settings import MIB, Settings
 from .served import Served
 
 logger = logging.getLogger("dropserve")
@@ -96,7 +97,9 @@ class Catalog:
 
     def _load(self, name: str, folder: Path) -> Served:
         settings = self._settings
-        model = open_bundle(read_bundle(folder), settings.device, settings.threads, folder)
+        # Ordinary slices must fit, however low the limit is.
+        cap = max(settings.limits.run_mib * MIB, Budget().kept)
+        model = open_bundle(read_bundle(folder), settings.device, settings.threads, folder, cap)
         served = Served(name, model, settings, self.notice)
         if not served.trial.outputs:
             logger.warning("%s is not warmed: it ran on none of the made-up inputs.", name)

@@ -8,6 +8,7 @@ from ...runtime.answers.options import Options
 from ...runtime.model import Model
 from ...runtime.rows import Arrays, join_key
 from .. import metrics
+from ..errors import too_large
 from ..settings import Settings
 from . import merging
 from .admission import Admission, Ticket
@@ -41,7 +42,8 @@ class Served:
             return pace, Scheduler(*given), Scheduler(*given)
 
         # Each queue has its thread, so that no Monte Carlo job can hold up a prediction.
-        self._plain = queues("predict", partial(_predict, model), trial.predicting)
+        predict = partial(_predict, model, settings.limits.reply_values)
+        self._plain = queues("predict", predict, trial.predicting)
         self._sampled = queues("uncertainty", partial(_sample, name, model), trial.sampling)
 
     def require_uncertainty(self, options: Options) -> None:
@@ -63,8 +65,13 @@ class Served:
         return job
 
 
-def _predict(model: Model, jobs: Sequence[Job], budget: float) -> merging.Steps:
-    return merging.predict(model, [job.arrays for job in jobs], jobs[0].stop, budget)
+def _predict(model: Model, most: int, jobs: Sequence[Job], budget: float) -> merging.Steps:
+    answers = yield from merging.predict(model, [job.arrays for job in jobs], jobs[0].stop, budget)
+    # Admission could only guess the size of such a reply.
+    for answer in answers if model.sizes_follow_values else ():
+        if (values := sum(array.size for array in answer.values())) > most:
+            raise too_large(f"The answer holds {values:,} numbers", most, "reply-values")
+    return answers
 
 
 def _sample(name: str, model: Model, jobs: Sequence[Job], budget: float) -> merging.Steps:

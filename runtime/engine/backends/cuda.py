@@ -13,11 +13,10 @@ from ....errors import DeviceError
 from ..device import Device
 from ..failures import cause_of
 from . import cuda_driver
-from .backend import ERRORS, FATAL, Backend, ort
+from .backend import ERRORS, FATAL, Backend, capped_growth, ort
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
-_SAME_AS_REQUESTED = 1
 _ONE_KERNEL = (
     '<ir_version: 10, opset_import: ["": 20]> g (float[1] x) => (float[1] y) { y = Neg(x) }'
 )
@@ -132,11 +131,9 @@ class Cuda(Backend):
 
     def _share_arena(self, device: Device, cap: int | None) -> None:
         arena, default = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, ort.OrtMemType.DEFAULT
-        # An arena that doubles when it needs a little more takes much of the card.
-        growth = ort.OrtArenaCfg({"max_mem": cap or 0, "arena_extend_strategy": _SAME_AS_REQUESTED})
         place = ort.OrtMemoryInfo("Cuda", arena, device.index, default)
         settings = {"device_id": str(device.index)}
-        ort.create_and_register_allocator_v2(self.provider, place, settings, growth)
+        ort.create_and_register_allocator_v2(self.provider, place, settings, capped_growth(cap))
 
 
 def _has_nvidia_card() -> bool:

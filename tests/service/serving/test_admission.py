@@ -112,3 +112,29 @@ def test_unread_replies_count_as_held_and_are_dropped_in_time(folder):
         assert status() == 200
         assert 503 in [status() for _ in range(3)]
         eventually(lambda: status() == 200)
+
+
+class Stretch(nn.Module):
+    def forward(self, x, steps):
+        ramp = torch.arange(steps.max()).float().sin()
+        return nn.functional.dropout(x, 0.1, self.training) + ramp.mean(), ramp
+
+
+def test_sizes_that_follow_values_are_held_to_the_limits(folder, tmp_path):
+    export_model(Stretch(), (torch.rand(2, 3), torch.tensor([4, 9])), tmp_path / "stretch")
+    local = dropserve.load(tmp_path / "stretch")
+    assert local.sizes_follow_values
+    assert not dropserve.load(folder / "attention").sizes_follow_values
+    with serving(tmp_path / "stretch", "--max-run-mib=256", "--max-reply-values=9999") as server:
+
+        def ask(path, steps):
+            return server.post(path, inputs={"x": [[1, 2, 3]], "steps": [steps]})
+
+        for path in "/predict", "/uncertainty":
+            for steps in 40_000_000, 10**12, 2**62:
+                reply = ask(path, steps)
+                assert reply.status_code == 413
+                assert "--max-run-mib" in reply.json()["error"]
+        assert "--max-reply-values" in ask("/predict", 10_000).json()["error"]
+        for name, expected in local.predict({"x": [[1, 2, 3]], "steps": [5]}).items():
+            assert_close(ask("/predict", 5).json()["outputs"][name], expected)
