@@ -39,6 +39,12 @@ def configure_job(parser: argparse.ArgumentParser, result: str, meaning: str) ->
         default="utf-8",
         help="of a text file, such as windows-1252 or utf-16; default: utf-8",
     )
+    reading.add_argument(
+        "--decimal",
+        metavar="MARK",
+        help="the decimal mark, . or , (the other may then separate thousands); default: as the "
+        "file shows",
+    )
     reading.add_argument("--truncate", action="store_true", help="cut a text that is too long")
     reading.add_argument("--batch-size", metavar="N", type=int, help="rows in one run")
     reading.add_argument("--threads", metavar="N", type=int, help="default: every core")
@@ -75,7 +81,16 @@ def job_options(args: argparse.Namespace, *more: str) -> dict[str, Any]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Pillow remarks on each photo with damaged metadata, and reads its pixels all the same.
     warnings.filterwarnings("ignore", module="PIL")
-    shared = "samples", "seed", "columns", "encoding", "truncate", "batch_size", "threads"
+    shared = (
+        "samples",
+        "seed",
+        "columns",
+        "encoding",
+        "decimal",
+        "truncate",
+        "batch_size",
+        "threads",
+    )
     return {name: getattr(args, name) for name in (*shared, *more)} | {
         "progress": not args.quiet,
         "device": device_choice(args),

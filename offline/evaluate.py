@@ -100,6 +100,7 @@ def _measure(
     agreement.require_the_models_order()
 
     notes = [*source.data.notes, *target.notes, *(strange.data.notes if strange else ())]
+    notes += agreement.doubts()
     report: Findings = {
         "bundle": shown(Path(path).resolve().name),
         "version": bundle.version,

@@ -51,6 +51,7 @@ def score(
     coverage: float | None = None,
     columns: Sequence[str] = (),
     encoding: str = "utf-8",
+    decimal: str | None = None,
     truncate: bool = False,
     keep_going: bool = False,
     batch_size: int | None = None,
@@ -74,7 +75,13 @@ def score(
 
     with staged_file(target) as path:
         source = open_source(
-            data, manifest, columns=columns, batch_size=batch_size, encoding=encoding, typed=typed
+            data,
+            manifest,
+            columns=columns,
+            batch_size=batch_size,
+            encoding=encoding,
+            decimal=decimal,
+            typed=typed,
         )
         kept = _kept(source, arrays=suffix == ".npz")
         job = ScoringTask(source.plan, options, kept, suffix != ".npz", truncate, keep_going)

@@ -106,13 +106,14 @@ def open_source(
     labels: Sequence[str] = (),
     batch_size: int | None = None,
     encoding: str = "utf-8",
+    decimal: str | None = None,
     typed: bool = False,
 ) -> Dataset:
     """With `typed`, the columns of a CSV file that feed the model numbers also hold numbers."""
     if batch_size is not None and batch_size < 1:
         raise InputError("The batch size must be at least 1.")
     wanted = wanted_names(manifest, [*columns, *labels])
-    data = open_data(Path(path), manifest, wanted, encoding)
+    data = open_data(Path(path), manifest, wanted, encoding, decimal)
     match = match_columns(data, manifest, columns, labels)
     all_text = data.with_numbers is not None
     if data.with_numbers:

@@ -33,6 +33,7 @@ class EvaluationOptions:
     classes: Sequence[str | int] = ()
     columns: Sequence[str] = ()
     encoding: str = "utf-8"
+    decimal: str | None = None
     truncate: bool = False
     batch_size: int | None = None
     device: str | DeviceChoice = "auto"
@@ -55,6 +56,7 @@ class EvaluationOptions:
             labels=labels,
             batch_size=self.batch_size,
             encoding=self.encoding,
+            decimal=self.decimal,
         )
 
     def target(self, source: Dataset, manifest: Manifest) -> Target:

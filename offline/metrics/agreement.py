@@ -12,6 +12,8 @@ from .answers import Predictions, noise_count
 
 # In standard deviations. Chance passes this once in about forty times.
 CLEARLY = 2
+# Trying other orders takes a table of every pair of classes.
+_MOST_REORDERED = 2000
 _NAME_THEM = "Give the data's classes in the model's order, as in --classes {}."
 
 
@@ -67,6 +69,24 @@ class Agreement:
                 "The bundle does not name its classes, and its answers do not confirm that they "
                 f"are the folders in sorted order. {_NAME_THEM.format('dog,cat')}"
             )
+
+    def doubts(self) -> list[str]:
+        """What a report should say of labels that may not be the model's classes."""
+        if self._target.output.task != "classification":
+            return []
+        if len({k for pair in self._pairs for k in pair}) > _MOST_REORDERED:
+            return []
+        if self._another_order_fits():
+            found = (
+                "The model matches these labels clearly better with the classes in another order"
+            )
+        elif not self._beats_chance():
+            found = (
+                "The model matches these labels no better than chance, or they are too few to tell"
+            )
+        else:
+            return []
+        return [f"{found}. Are the classes mixed up? {_NAME_THEM.format('2,0,1')}"]
 
     def require_better_than_chance(self) -> None:
         if not self._beats_chance():

@@ -11,6 +11,10 @@ from ...errors import InputError
 
 # The decimal mark of a file that shows neither, or both. Each number must then speak for itself.
 UNKNOWN_MARK = "?"
+# A mark that the user names comes with the other as its separator of thousands.
+NAMED_MARKS = {".": ".,", ",": ",."}
+_NAME_THE_MARK = "Name the file's decimal mark with --decimal . or --decimal ,"
+_GROUPED = r"^[+-]?[1-9]\d{{0,2}}([{1}]\d{{3}})+([{0}]\d*)?$"
 _MISSING = ["", "na", "n/a", "#n/a", "<na>", "null", "none"]
 _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
@@ -117,26 +121,47 @@ def _from_text(column: pa.Array, decimal: str) -> np.ndarray:
                 return numbers
         except pa.ArrowInvalid:
             pass
-    text = pc.replace_substring(pc.utf8_trim_whitespace(column), "\N{MINUS SIGN}", "-")
+    text = _trimmed(column)
     if pc.any(pc.starts_with(text, "[")).as_py():
         return _from_json(text)
-    if decimal == "," and pc.match_substring(text, ".").true_count:
-        raise InputError(f"holds {_shown(column)}, but the file's decimal mark is a comma")
-    if decimal == UNKNOWN_MARK and pc.match_substring_regex(text, _MAYBE_THOUSANDS).true_count:
-        raise InputError(
-            f"holds {_shown(column)}, whose point or comma may mark thousands, as the file's other "
-            "numbers do not settle it. Save it with commas between its cells, or without "
-            "thousands separators"
-        )
-    if decimal != ".":
-        text = pc.replace_substring(text, ",", ".")
+    text = with_points(text, decimal)
     text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(_MISSING)), None, text)
     for kind in (pa.int64(), pa.float64(), pa.bool_()):
         try:
             return _to_numbers(text.cast(kind))
         except pa.ArrowInvalid:
             continue
-    raise InputError(f"holds {_shown(column)}, which is not a number")
+    advice = ""
+    if decimal not in NAMED_MARKS.values() and _any(column, r"^\W*\d[\d.,]*[.,]\d+\s*$"):
+        advice = f". {_NAME_THE_MARK} if it is one"
+    raise InputError(f"holds {_shown(column)}, which is not a number{advice}")
+
+
+def with_points[Cells: (pa.Array, pa.ChunkedArray)](cells: Cells, decimal: str) -> Cells:
+    """Numbers as Arrow parses them: with a decimal point, and no separator of thousands."""
+    if decimal == ".":
+        return cells
+    text, mark, named = _trimmed(cells), decimal[0], decimal in NAMED_MARKS.values()
+    if named:
+        grouped = pc.match_substring_regex(text, _GROUPED.format(*decimal))
+        text = pc.if_else(grouped, pc.replace_substring(text, decimal[1], ""), text)
+    if mark == "," and _any(text, r"\."):
+        advice = "" if named else ". Pass --decimal , if its points mark thousands"
+        raise InputError(f"holds {_shown(cells)}, but the file's decimal mark is a comma{advice}")
+    if mark == UNKNOWN_MARK and _any(text, _MAYBE_THOUSANDS):
+        raise InputError(
+            f"holds {_shown(cells)}, whose point or comma may mark thousands, as the file's other "
+            f"numbers do not settle it. {_NAME_THE_MARK} to say which"
+        )
+    return text if mark == "." else pc.replace_substring(text, ",", ".")
+
+
+def _trimmed[Cells: (pa.Array, pa.ChunkedArray)](cells: Cells) -> Cells:
+    return pc.replace_substring(pc.utf8_trim_whitespace(cells), "\N{MINUS SIGN}", "-")
+
+
+def _any(cells: pa.Array | pa.ChunkedArray, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
 def _from_json(text: pa.Array) -> np.ndarray:

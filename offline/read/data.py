@@ -1,6 +1,7 @@
 """A data set, whatever its format: named columns, read in order, a chunk of rows at a time."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ def shown(name: str | os.PathLike[str]) -> str:
 
 def folded(name: str) -> str:
     """A name as it is compared where no column has the exact one."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").split()).casefold()
 
 
 def row_name(index: int, place: object = None) -> str:

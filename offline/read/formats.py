@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pyarrow.parquet as pq
 
 from ...errors import DropserveError, InputError
 from ...runtime.bundle.manifest import Manifest
+from .arrow_values import NAMED_MARKS
 from .csv_files import open_csv
 from .data import Data, TablePart
 from .image_folders import open_images
@@ -20,15 +22,24 @@ from .lines import TextFile
 from .numpy_files import open_numpy
 
 
-def open_data(path: Path, manifest: Manifest, wanted: Collection[str], encoding: str) -> Data:
+def open_data(
+    path: Path,
+    manifest: Manifest,
+    wanted: Collection[str],
+    encoding: str,
+    decimal: str | None = None,
+) -> Data:
     """`wanted` holds the names that a header may have."""
+    if decimal not in (None, *NAMED_MARKS):
+        raise InputError(f"The decimal mark must be '.' or ',', and not {decimal!r}.")
+    marks = decimal and NAMED_MARKS[decimal]
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with reading(path):
         path.stat()
         if path.is_dir():
             data = open_images(path, manifest)
         elif suffix in (".csv", ".tsv", ".txt"):
-            data = open_csv(TextFile(path, encoding), wanted)
+            data = open_csv(TextFile(path, encoding), wanted, marks)
         elif suffix in (".jsonl", ".ndjson"):
             data = open_jsonl(TextFile(path, encoding))
         elif suffix in (".npy", ".npz"):
@@ -45,7 +56,7 @@ def open_data(path: Path, manifest: Manifest, wanted: Collection[str], encoding:
             )
     if not data.rows:
         raise InputError(f"{path} has no rows.")
-    return data
+    return replace(data, decimal=marks) if marks else data
 
 
 @contextmanager

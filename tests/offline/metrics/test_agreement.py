@@ -92,3 +92,13 @@ def test_a_model_that_only_ranks_well_is_calibrated(tmp_path):
     assert ((logits > 0) == rare).mean() < 0.97
     np.savez(tmp_path / "data.npz", x=rows()["x"], label=rare)
     assert calibrate(heads(), tmp_path / "data.npz", tmp_path / "new", head="yes").fit.thresholds
+
+
+@pytest.mark.parametrize("names", ["012", "021", "120"])
+def test_numbered_folders_in_another_order_are_remarked_on(tmp_path, colours, names):
+    def change(manifest):
+        labels = {"labels": ("red", "green", "blue")}
+        return {"outputs": (manifest.outputs[0].model_copy(update=labels),)}
+
+    report = evaluate(variant(colours, "colours", change), folders(tmp_path, names), tmp_path)
+    assert any("--classes" in note for note in report["notes"]) == (names != "012")

@@ -1,6 +1,7 @@
 """Files as users have them are read as they were meant, or refused with the cause."""
 
 import os
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +34,7 @@ PLAIN = ["1 2 3 4 a"] * 60
     ("separator", "rows"),
     [
         ("\t", ["1.250 2 3 4 0,5"]),
+        ("\t", ["1.250 2 3 4 a", "950 2 3 4 a", "12.000 2 3 4 a"]),
         ("\t", ["1.250 2 3 4 a", *PLAIN, "1 0,5 3 4 a"]),
         ("|", ["1.250 2.5 3 4 a", "1 0,5 3 4 a"]),
         (";", ["1.250 2 3 4 05.01"]),
@@ -41,7 +43,9 @@ PLAIN = ["1 2 3 4 a"] * 60
 )
 @pytest.mark.parametrize("out", ["out.csv", "out.jsonl"])
 def test_a_number_that_may_be_a_thousand_is_refused(tmp_path, separator, rows, out):
-    with pytest.raises(InputError, match=r"row 1 .*'age' holds '1.250'.*(thousands|is a comma)"):
+    with pytest.raises(
+        InputError, match=r"row 1 .*'age' holds '1.250'.*(thousands|is a comma).*--decimal"
+    ):
         scored(tmp_path, "in.csv", table(separator, *rows), out=out)
 
 
@@ -134,3 +138,34 @@ def test_null_is_a_missing_value_where_the_bundle_takes_those():
     for other in "1", {}, 10**400:
         with pytest.raises(InputError):
             gaps.prepare([[1, None, other, 4]])
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "decimal", "ages"),
+    [
+        ("\t", ["1.250", "950.000"], None, [1.25, 950]),
+        (";", ["1,5", "2"], None, [1.5, 2]),
+        ("\t", ["1.250", "950", "1.012.000,5"], ",", [1250, 950, 1012000.5]),
+        ("\t", ["1.250", "950", "1,012"], ".", [1.25, 950, 1012]),
+        (",", ['"1,5"', "2"], ",", [1.5, 2]),
+    ],
+)
+def test_numbers_are_read_and_written_by_their_mark(tmp_path, separator, cells, decimal, ages):
+    text = table(separator, *(f"{cell} 2 3 4 a" for cell in cells))
+    rows = scored(tmp_path, "in.csv", text, decimal=decimal)
+    assert [row["age"] for row in rows] == ages
+    assert_read(rows, [[age, 2, 3, 4] for age in ages])
+
+
+def test_a_quoted_decimal_comma_is_offered_the_option(tmp_path, capsys):
+    (tmp_path / "in.csv").write_text(table(",", '"1,5" 2 3 4 a'))
+    command = "score", classifier(), tmp_path / "in.csv", "-o", tmp_path / "out.csv"
+    assert run(*command) == 1
+    assert "--decimal ," in capsys.readouterr().err
+    assert run(*command, "--decimal", ".") == run(*command, "--decimal", ";") == 1
+    assert run(*command, "--decimal", ",") == 0
+
+
+def test_a_header_in_decomposed_unicode_matches(tmp_path):
+    text = unicodedata.normalize("NFD", "größe,b,c,d\n1,2,3,4\n")
+    assert_read(scored(tmp_path, "in.csv", text, columns=["größe", *"bcd"]), [[1, 2, 3, 4]])
