@@ -50,13 +50,13 @@ def export_model(
     class_axis: int | None = None,
     labels: Labels | None = None,
     variance: str | Sequence[str] | None = None,
-    inputs: Iterable[str | TensorSpec] = (),
+    inputs: Iterable[str | TensorSpec] | None = None,
     limits: Mapping[str, int] | None = None,
-    strip: Sequence[str] = (),
-    always_on: Sequence[str] = (),
+    strip: Sequence[str] | None = None,
+    always_on: Sequence[str] | None = None,
     uncertainty: bool = True,
-    precision: Precision = "fp32",
-    max_change: float = MAX_CHANGE,
+    precision: Precision | None = "fp32",
+    max_change: float | None = None,
     columns: ColumnNames | None = None,
     input_scaler: Any = None,
     target_scaler: Any = None,
@@ -72,12 +72,12 @@ def export_model(
     scaled = tuple(map(str, getattr(target_scaler, "feature_names_in_", ())))
     variances = read_variances(variance, class_axis)
     meaning = Meaning(task, class_axis, label_names(labels), scaled, variances)
-    goal = PrecisionGoal(precision, max_change)
+    goal = PrecisionGoal(precision or "fp32", MAX_CHANGE if max_change is None else max_change)
     if precision == "int8" and example is None:
         raise ExportError(NEEDS_EXAMPLES)
     interface = InterfaceOptions(
         example=example,
-        specs=as_specs(inputs),
+        specs=as_specs(inputs or ()),
         limits=dict(limits or {}),
         columns=columns,
         input_scaler=input_scaler,
@@ -87,8 +87,8 @@ def export_model(
     )
     sampling = SamplingOptions(
         wanted=uncertainty,
-        strip=_patterns(strip),
-        always_on=_patterns(always_on),
+        strip=_patterns(strip or ()),
+        always_on=_patterns(always_on or ()),
         rate_hint=rate_hint,
     )
 

@@ -58,7 +58,9 @@ class Report:
         shown = self.sites[:_MOST_SITES]
         width = max(len(site.name) for site in shown)
         lines = [f"Sites ({len(self.sites)}):"]
-        lines += [f"  {s.name:<{width}}  {s.kind}  {_rate(s):<30}  {s.source}" for s in shown]
+        lines += [
+            f"  {s.name:<{width}}  {s.kind}  {_rate(s):<30}  {s.source}".rstrip() for s in shown
+        ]
         if len(self.sites) > len(shown):
             lines.append(f"  and {len(self.sites) - len(shown)} more, listed in manifest.json")
         slower = _SLOWER_MODES.get(self.manifest.sampler.mode)

@@ -118,4 +118,4 @@ def _describe(draw: Draw, sites: Sites) -> Site:
     assert draw.noise is not None
     operator = "skip" if draw.place in sites.policy.skips else draw.operator
     name = sites.names.get(draw.place, draw.place.full_name)
-    return Site(name=name, operator=operator, source=draw.place.source, noise=draw.noise)
+    return Site(name=name, operator=operator, source=draw.place.users_source, noise=draw.noise)

@@ -13,7 +13,8 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel
 from torchvision.ops import StochasticDepth
 
-from dropserve import StochasticModelError
+from dropserve import StochasticModelError, load
+from dropserve.export import export_model
 
 X = rows(3, 8)
 
@@ -118,3 +119,24 @@ def test_what_surrounds_a_network_changes_no_answer(disguise, tmp_path):
     bundle = exported(disguise(model), X, tmp_path)
     assert_matches_torch(bundle, model, X)
     assert_same_moments(bundle.uncertainty(X, 2048)["output"], training_draws(model, X))
+
+
+def test_options_may_be_none_and_a_bare_sequential_shows_no_line_of_torchs(tmp_path):
+    options = dict.fromkeys(["inputs", "strip", "always_on", "precision", "max_change"])
+    net = nn.Sequential(nn.Linear(8, 2), nn.Dropout(0.2))
+    report = str(export_model(net, X, tmp_path / "bundle", **options))
+    assert "dropout, p=0.2" in report
+    assert ".py" not in report
+
+
+def test_take_along_dim_is_exported_with_torchs_indices(tmp_path):
+    class Picking(nn.Module):
+        def forward(self, x, index):
+            picked = torch.take_along_dim(x, index[..., None], dim=1)
+            return F.dropout(picked, 0.1, self.training)
+
+    x, net = torch.rand(3, 5, 4), Picking().eval()
+    export_model(net, (x[:2], torch.tensor([[0, 1], [4, 2]])), tmp_path / "bundle")
+    index = torch.tensor([[3, -1], [7, 0], [-6, 2]])
+    found = load(tmp_path / "bundle").predict({"x": x.numpy(), "index": index.numpy()})
+    np.testing.assert_array_equal(found["output"], net(x, index))

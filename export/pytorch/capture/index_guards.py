@@ -40,6 +40,8 @@ class IndexGuards(TorchFunctionMode):
         name = getattr(func, "__name__", "").split(".")[0].removesuffix("_")
         if name == "one_hot":
             return self._one_hot(*given.values())
+        if name == "take_along_dim":
+            return _take_along_dim(*args, **kwargs or {})
         if func is F.embedding_bag and args[0].ndim == 2:
             return self._bags(*args, **kwargs or {})
         places = _FUNCTIONS.get(func) or (_ALONG if name in _NAMES_ALONG else _NAMES.get(name))
@@ -84,6 +86,16 @@ class IndexGuards(TorchFunctionMode):
             torch.where(index < 0, BEYOND_ANY_TABLE, index), torch.arange(classes).unsqueeze(1)
         )
         return (looked_up == torch.arange(classes)).long()
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """Torch's own turns sizes into plain numbers. Like it, this wraps every index round."""
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten() % input.numel())
+    dim %= input.ndim
+    sizes = [*torch.broadcast_shapes(*(one.narrow(dim, 0, 1).shape for one in (input, indices)))]
+    sizes[dim] = -1
+    return input.expand(sizes).gather(dim, indices.expand(sizes) % input.shape[dim])
 
 
 def _aligned(inside: Tensor, name: str, axis: int, result: Tensor) -> Tensor | None:

@@ -38,7 +38,7 @@ def mean_of(noise: Noise) -> float:
 def listing(draws: Sequence[Draw], names: Mapping[Place, str] | None = None, most: int = 12) -> str:
     names = names or site_names(draw.place for draw in draws)
     lines = [
-        f"  {names[draw.place]}   {draw}   {draw.place.source}   {draw.place.code}".rstrip()
+        f"  {names[draw.place]}   {draw}   {draw.place.users_source}   {draw.place.code}".rstrip()
         for draw in draws[:most]
     ]
     if len(draws) > most:

@@ -73,12 +73,17 @@ class Place:
         return f"{Path(self.file).name}:{self.line}"
 
     @property
+    def users_source(self) -> str:
+        """Empty where no line of the user's leads to the draw, as in a bare `nn.Sequential`."""
+        return self.source if is_users(self.file) else ""
+
+    @property
     def file_line(self) -> tuple[str, int]:
         return self.file, self.line
 
     @property
     def code(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
+        return linecache.getline(self.file, self.line).strip() if is_users(self.file) else ""
 
     @property
     def owner(self) -> str:
