@@ -64,9 +64,9 @@ def _marked(probe: Probe, plain: Plain, sites: Sites) -> Marked:
 
     neutrals = {name: sites.neutrals.get(place) for name, place in places.items()}
     check = Check(
-        name="training mode with its sites held is the plain network",
+        name="training mode without its noise matches eval mode",
         status="passed" if sites.neutral_in_torch else "not run",
-        detail="" if sites.neutral_in_torch else "a site has no value to be held at",
+        detail="" if sites.neutral_in_torch else "a site has no noise-free value",
     )
     described = [_describe(draw, sites) for draw in captured.draws]
     return Marked(captured.model, described, neutrals, reference, [check])

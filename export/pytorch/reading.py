@@ -42,7 +42,7 @@ def read_torch(
     holds = reference.holds
     if holds.always_on:
         notes.append(
-            f"Always on, and held at the mean for predictions: {some_of(holds.always_on.values())}."
+            f"Always on, and set to its mean for predictions: {some_of(holds.always_on.values())}."
         )
     return Original(
         name="torch",

@@ -113,7 +113,12 @@ class Probe:
         reaching = {name: taint.draws_in([tensor]) for name, tensor in result.outputs.items()}
         group = policy.pinned is None, frozenset([*drawn, *escaped])
         observe = partial(self._observe, arrays, policy, python, drawn)
-        steering = draws_that_matter(group[1], moved, observe, thorough=group not in self._cleared)
+        if policy.pinned is not None and group[1] <= set().union(*reaching.values()):
+            # Training mode's own masks, as a test for overflow sees them: they count in any case.
+            steering = set(group[1])
+        else:
+            thorough = group not in self._cleared
+            steering = draws_that_matter(group[1], moved, observe, thorough=thorough)
         if not steering:
             self._cleared.add(group)
         if moved and not steering and not drawn:

@@ -215,8 +215,8 @@ class _SiteSearch:
         if levels is None and (not opaque or stripped & sites.keys() or self.trace.changed):
             lines = "\n".join(f"  {Place('', *read).source}" for read in self.trace.run.reads)
             raise UncertaintyUnavailableError(
-                "Training mode differs from eval mode by more than its noise: with every site held "
-                "at its mean, or at no drop, it is not the plain network. A spread around it would "
+                "Training mode differs from eval mode by more than its noise: with every draw set "
+                "to its mean, or to no drop, it is not the plain network. A spread around it would "
                 f"describe another model. Compare the two modes where they part:\n{lines}"
             )
         held = {place: level for place, level in (levels or {}).items() if place in stripped}
