@@ -3,7 +3,6 @@
 from ...errors import ExportError, UncertaintyUnavailableError
 from ...runtime.bundle.folder import SAMPLER
 from ...runtime.bundle.manifest import Check, Sampler
-from ...runtime.rows import row_size
 from ..draft import Draft
 from ..graph.editing import serialise, tidy
 from ..options import SamplingOptions
@@ -54,7 +53,7 @@ def _with_sampler(draft: Draft, original: Original, marked: Marked) -> Draft:
     except ExportError as error:
         raise UncertaintyUnavailableError(f"In training mode: {error}") from error
     sites = tuple(one.site for one in placed.values())
-    slowest = Sampler(sites=sites, mode="single", input_size=row_size(example.inputs, plain.inputs))
+    slowest = Sampler(sites=sites, mode="single")
     manifest = draft.with_fields(sampler=slowest).manifest
     sampler, checks = verify_sampler(
         files, manifest, plain, marked, list(placed.values()), original.name

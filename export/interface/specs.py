@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -87,18 +88,18 @@ def example_for(
     random = np.random.default_rng(0)
     sizes = {axis: min(_DYNAMIC_SIZE, most) for axis, most in (limits or {}).items()} | {BATCH: 2}
 
-    def zeros_and_ones(shape: list[int]) -> np.ndarray:
-        values = np.asarray(random.integers(2, size=shape))
+    def values(spec: TensorSpec, shape: list[int]) -> np.ndarray:
+        if spec.dtype.startswith("float"):
+            return random.standard_normal(shape)
+        if spec.shape == (BATCH,) and "len" in spec.name.lower():
+            # A packed sequence takes no empty row, and may need the longest first.
+            longest = min([_DYNAMIC_SIZE, *(limits or {}).values()])
+            return np.array([longest, (longest + 1) // 2])
+        whole = np.asarray(random.integers(2, size=shape))
         if len(shape) > 1 and shape[-1] > 1:
             # Whichever value means padding, no row is then all padding.
-            values[..., :2] = 1, 0
-        return values
+            whole[..., :2] = 1, 0
+        return whole
 
-    return {
-        spec.name: made_up(
-            spec,
-            defaultdict(lambda: _DYNAMIC_SIZE, sizes),
-            random.standard_normal if spec.dtype.startswith("float") else zeros_and_ones,
-        )
-        for spec in as_specs(specs)
-    }
+    every = defaultdict(lambda: _DYNAMIC_SIZE, sizes)
+    return {spec.name: made_up(spec, every, partial(values, spec)) for spec in as_specs(specs)}

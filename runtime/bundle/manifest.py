@@ -145,8 +145,8 @@ class Sampler(Record):
     sites: tuple[Site, ...]
     # What one run may hold: many rows of many samples, many rows of one, or one row of one.
     mode: Literal["shared", "rows", "single"]
-    # Elements in one row of the inputs at which the sites' widths were measured.
-    input_size: int
+    # Written by formats 1 and 2 alone, and part of their `version`.
+    input_size: int | None = _omitted_at(None)
 
 
 class ImagePreprocessing(Record):

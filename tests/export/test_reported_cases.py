@@ -43,7 +43,11 @@ def assert_sampled(case, bundle):
         model, inputs = case["build"](), case["example"](2)
         draws = [named(case["sample"](model, *inputs)) for _ in range(1500)]
     for name, estimate in bundle.uncertainty(inputs, samples=2048).items():
-        assert_same_moments(estimate, torch.stack([draw[name] for draw in draws]))
+        found = torch.stack([draw[name] for draw in draws])
+        if found.ndim == 1:  # A penalty on the weights, which no draw moves.
+            np.testing.assert_allclose([estimate.mean, estimate.variance], [found[0], 0], atol=1e-6)
+        else:
+            assert_same_moments(estimate, found)
 
 
 @pytest.mark.parametrize("path", CASES, ids=[path.stem for path in CASES])

@@ -50,3 +50,25 @@ def test_format_2():
     assert estimate.prediction_set.tolist() == [[True, False], [False, False]]
     with pytest.raises(dropserve.InputError, match="'shop' holds an index outside 1 to 3"):
         model.predict(table | {"shop": [0, 1]})
+
+
+def test_format_3():
+    """The area under dropout, plus 10 for a house; the area is also the network's variance."""
+    model = dropserve.load(FORMATS / "3")
+    records = [{"area": None, "kind": "house"}, {"area": 3, "kind": "flat"}]
+    estimate = model.uncertainty(records, coverage=0.9)["output_0"]
+    assert model.version == "cc0d7cf590a6"
+    np.testing.assert_allclose(model.predict(records)["output_0"], [[12], [3]])
+    np.testing.assert_allclose(estimate.variance, [[4 / 3], [3]], rtol=1e-5)
+    np.testing.assert_allclose(estimate.noise_variance, 2.686281 * np.array([[2], [3]]), rtol=1e-5)
+    np.testing.assert_allclose(estimate.upper, [[16.489704], [8.765595]], rtol=1e-5)
+
+
+def test_format_3_with_rows_of_unequal_length():
+    """A masked sum over time, after two dropouts that share their table of noise."""
+    model = dropserve.load(FORMATS / "3-sequences")
+    rows = {"steps": [[[1, 2]], [[1, 1], [2, 2], [3, 3]]]}
+    assert model.version == "75563d353805"
+    np.testing.assert_allclose(model.predict(rows)["output"], [[1, 2], [6, 6]])
+    variance = model.uncertainty(rows, 4096)["output"].variance
+    np.testing.assert_allclose(variance, 7 / 9 * np.array([[1, 4], [14, 14]]), rtol=0.03)
