@@ -72,7 +72,8 @@ class Agreement:
 
     def doubts(self) -> list[str]:
         """What a report should say of labels that may not be the model's classes."""
-        if self._target.output.task != "classification":
+        labels = {label for label, _ in self._pairs}
+        if self._target.output.task != "classification" or len(labels) < 2:
             return []
         if len({k for pair in self._pairs for k in pair}) > _MOST_REORDERED:
             return []
