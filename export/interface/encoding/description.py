@@ -14,7 +14,7 @@ from ....runtime.bundle.manifest import (
     TableEncoding,
 )
 from ....runtime.inputs.encoding.cells import is_missing
-from .features import REJECTED, UNKNOWN, Feature, Hot, Marked, Recoded, follow
+from .features import REJECTED, UNKNOWN, Feature, Hot, Flagged, Recoded, follow
 from .translation import Translation
 
 
@@ -75,7 +75,7 @@ def _values_seen(features: list[Feature]) -> tuple[list[Any], list[Any], Any]:
     for step in {id(step): step for one in features for step in one.raw_steps}.values():
         if isinstance(step, Recoded):
             categories += step.codes
-        elif isinstance(step, Marked):
+        elif isinstance(step, Flagged):
             markers.append(step.marker)
             fills += [] if is_missing(step.fill) else [step.fill]
     seen = dict.fromkeys([*categories, *markers])
@@ -84,7 +84,7 @@ def _values_seen(features: list[Feature]) -> tuple[list[Any], list[Any], Any]:
 
 
 def _number(name: str, place: int, feature: Feature) -> NumberFeature:
-    steps: Any = [s.on_numbers() if isinstance(s, Marked) else s for s in feature.steps]
+    steps: Any = [s.on_numbers() if isinstance(s, Flagged) else s for s in feature.steps]
     if not all(math.isfinite(value) for step in steps for value in step.values):
         raise ExportError(
             f"The preprocessing learnt NaN or infinity for the column {name!r}, as it does from "

@@ -16,7 +16,7 @@ UNKNOWN, REJECTED = object(), object()
 
 
 @dataclass(frozen=True)
-class Marked:
+class Flagged:
     """An imputer's step: puts `fill` in place of `marker`. With no fill, it tells where one is."""
 
     marker: Any
@@ -66,7 +66,7 @@ class Hot:
         return float(value == self.code)
 
 
-type FeatureStep = Marked | Recoded | Hot | NumberStep
+type FeatureStep = Flagged | Recoded | Hot | NumberStep
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Feature:
     def raw_steps(self) -> tuple[FeatureStep, ...]:
         """Those that see the column's own values: the imputers, and the first step after them."""
         for count, step in enumerate(self.steps, 1):
-            if not isinstance(step, Marked) or step.indicates:
+            if not isinstance(step, Flagged) or step.indicates:
                 return self.steps[:count]
         return self.steps
 
@@ -89,7 +89,7 @@ class Feature:
     def is_discrete(self) -> bool:
         """Whether an encoder or an indicator has made it of the raw value."""
         return any(
-            isinstance(step, Recoded) or (isinstance(step, Marked) and step.indicates)
+            isinstance(step, Recoded) or (isinstance(step, Flagged) and step.indicates)
             for step in self.raw_steps
         )
 

@@ -24,7 +24,7 @@ from sklearn.preprocessing import (
 from ....errors import ExportError
 from ....runtime.bundle.manifest import NumberStep
 from ....runtime.inputs.encoding.cells import is_missing
-from .features import REJECTED, Feature, Hot, Marked, Recoded
+from .features import REJECTED, Feature, Hot, Flagged, Recoded
 
 type Features = list[Feature]
 
@@ -80,14 +80,14 @@ class Translation:
 
     def _impute(self, imputer: Any, given: Features) -> Features:
         filled = [
-            one.then(Marked(_plain(imputer.missing_values), _plain(fill)))
+            one.then(Flagged(_plain(imputer.missing_values), _plain(fill)))
             for one, fill in zip(given, imputer.statistics_, strict=True)
             if imputer.keep_empty_features or fill is None or not is_missing(fill)
         ]
         return filled + (self._indicate(imputer.indicator_, given) if imputer.add_indicator else [])
 
     def _indicate(self, indicator: Any, given: Features) -> Features:
-        marked = [one.then(Marked(_plain(indicator.missing_values), None, True)) for one in given]
+        marked = [one.then(Flagged(_plain(indicator.missing_values), None, True)) for one in given]
         if indicator.error_on_new and indicator.features == "missing-only":
             absent = Recoded({0.0: 0.0}, REJECTED, REJECTED)
             others = np.setdiff1d(np.arange(len(given)), indicator.features_)

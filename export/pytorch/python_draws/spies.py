@@ -27,7 +27,7 @@ _ORDERINGS = ("lt", "le", "gt", "ge")
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 
 
-class Handler(Protocol):
+class SpyOperation(Protocol):
     # Once this is off, a spy that was left in a global gives way to its real value.
     active: bool
 
@@ -46,7 +46,7 @@ class Spy:
 
     def __init__(
         self,
-        handler: Handler,
+        handler: SpyOperation,
         value: Any,
         bounds: tuple[float, float] | None = None,
         *,
