@@ -14,7 +14,7 @@ from ....runtime.bundle.manifest import (
     TableEncoding,
 )
 from ....runtime.inputs.encoding.cells import is_missing
-from .features import REJECTED, UNKNOWN, Feature, Hot, Flagged, Recoded, follow
+from .features import REJECTED, UNKNOWN, Feature, Flagged, Hot, Recoded, follow
 from .translation import Translation
 
 

@@ -24,7 +24,7 @@ from sklearn.preprocessing import (
 from ....errors import ExportError
 from ....runtime.bundle.manifest import NumberStep
 from ....runtime.inputs.encoding.cells import is_missing
-from .features import REJECTED, Feature, Hot, Flagged, Recoded
+from .features import REJECTED, Feature, Flagged, Hot, Recoded
 
 type Features = list[Feature]
 
