@@ -39,11 +39,11 @@ test-gpu: install .venv/dev
 	touch $@
 
 $(LINKED): pyproject.toml .venv/created
-	$(BIN)/pip install --quiet --no-compile -e . --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet -e . --config-settings editable_mode=strict
 	rm -f .venv/linked-*
 	touch $@
 
 .venv/dev: pyproject.toml .venv/created | $(LINKED)
-	$(BIN)/pip install --quiet --no-compile --group dev
-	$(BIN)/pip install --quiet --no-compile --no-deps --group no-deps
+	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-deps --group no-deps
 	touch $@

@@ -37,9 +37,10 @@ def find_sites(probe: Probe, trial: Trial, comparison: Comparison, holds: Holds)
     base = replace(holds.policy, held=held, pinned=frozenset())
     search = _SiteSearch(probe, trial, comparison, base)
     lost = search.pin_what_changes_the_outputs()
-    search.pin_what_hides(holds.always_on)
     search.settle()
-    search.lift_python_draws()
+    # Only now, when no skip can hide a site by chance.
+    if search.pin_what_hides(holds.always_on):
+        search.settle()
     names = site_names(search.trace.sites | lost)
     stripped = _resolve(holds.unmatched, names) - always_on
     search.pin_unsampled(lost, stripped, names)
@@ -90,14 +91,21 @@ class _SiteSearch:
             d.place: d for d in whole.draws if d in reaching and d.place not in self.trace.sites
         }
 
-    def pin_what_hides(self, always_on: Mapping[Draw, str]) -> None:
-        """Take eval mode's path to the sites that training mode skips, or draws at another rate."""
+    def pin_what_hides(self, always_on: Mapping[Draw, str]) -> bool:
+        """Take eval mode's path to the sites that training mode skips, or draws at another rate.
+
+        Return whether that changed anything. A path that loses a random skip is never taken.
+        """
+        before = self.policy
+        skips = {*self.trace.run.asked, *(draw.place for draw in self._stuck(self.trace))}
         missing = always_on.keys() - set(self.trace.draws)
         tried: set[Read] = set()
         while missing and (waiting := [read for read in self.trace.run.reads if read not in tried]):
             tried.add(read := waiting[0])
             trace = self._try(self._pinning(read))
-            if trace and (left := always_on.keys() - set(trace.draws)) < missing:
+            if not trace or not skips <= trace.sites.keys():
+                continue
+            if (left := always_on.keys() - set(trace.draws)) < missing:
                 self.policy, self.trace, missing = self._pinning(read), trace, left
         if lost := [draw for draw in always_on if draw in missing]:
             names = {draw.place: name for draw, name in always_on.items()}
@@ -106,13 +114,15 @@ class _SiteSearch:
                 f"example, and a spread without them would be too small:\n{listing(lost, names)}\n"
                 "Draw them in both modes, and give an example that reaches them."
             )
+        return self.policy != before
 
     def settle(self) -> None:
         """Answer the tosses that steer Python, and gate those that can be gated."""
         if self.trace.run.asked:
             self._gate()
+        self._lift_python_draws()
 
-    def lift_python_draws(self) -> None:
+    def _lift_python_draws(self) -> None:
         """Make sites of the numbers that Python draws or reads, on each line where that works."""
         tried: set[Line] = set()
         # A skipped branch may have hidden more such lines.

@@ -2,13 +2,22 @@
 
 import copy
 import math
+import random
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from nets import Net, assert_matches_torch, assert_same_moments, exported, operators, rows
+from nets import (
+    Net,
+    assert_matches_torch,
+    assert_same_moments,
+    exported,
+    operators,
+    rows,
+    training_draws,
+)
 from scipy.integrate import quad
 from scipy.special import expit, logit
 from torch import nn
@@ -184,6 +193,28 @@ def test_a_site_that_no_pattern_or_both_name_is_refused(tmp_path):
         exported(mixed(), X, tmp_path, always_on=["*"], strip=["*"])
     with pytest.raises(ExportError, match="--always-on third names no site"):
         exported(mixed(), X, tmp_path, always_on=["*", "third"])
+
+
+def skipped_with_its_dropout(self, h):
+    for block in self.blocks:
+        if self.training and random.random() < 0.5:
+            continue
+        h = h + block(h)
+    return h
+
+
+class AlwaysOn(nn.Dropout):
+    def forward(self, x):
+        return F.dropout(x, self.p, True)
+
+
+def test_a_skip_around_such_a_site_is_sampled_whatever_it_first_draws(tmp_path):
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(16, 16), AlwaysOn(0.1)) for _ in range(3))
+    model, x = Net(skipped_with_its_dropout, blocks=blocks), rows(2, 8)
+    random.seed(1)  # Its first draw skips.
+    bundle = exported(model, x, tmp_path, always_on=["*"])
+    assert [site.kind for site in bundle.manifest.sampler.sites].count("gate") == 3
+    assert_same_moments(bundle.uncertainty(x, 2048)["output"], training_draws(model, x))
 
 
 def test_a_site_that_training_mode_loses_is_never_left_out(tmp_path):
