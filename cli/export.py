@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     model.add_argument(
         "--trust-pickle",
         action="store_true",
-        help="let --weights, --example and --preprocessing run the code pickled in them",
+        help="let the files of weights, example, preprocessing and scalers run their pickled code",
     )
 
     interface = parser.add_argument_group("its inputs and outputs")
@@ -91,6 +91,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=names,
         help="a table's column names, in the model's order",
     )
+    for option, role in ("--input-scaler", "inputs"), ("--target-scaler", "targets"):
+        interface.add_argument(
+            option,
+            metavar="FILE",
+            type=Path,
+            help=f"the fitted scikit-learn scaler of the {role}, saved with joblib or pickle, so "
+            "that the bundle works in their original units",
+        )
     prepared = interface.add_mutually_exclusive_group()
     prepared.add_argument(
         "--preprocessing",
@@ -154,6 +162,8 @@ def run(args: argparse.Namespace) -> None:
     if args.precision == "int8" and not args.example:
         raise ExportError(NEEDS_EXAMPLES)
     transformer, records = _read_table(args) if args.preprocessing else (None, None)
+    input_scaler = _read_fitted(args.input_scaler, args)
+    target_scaler = _read_fitted(args.target_scaler, args)
     source = load_source(
         Request(
             source=args.source,
@@ -184,6 +194,8 @@ def run(args: argparse.Namespace) -> None:
         strip=args.strip,
         always_on=args.always_on,
         columns=args.columns,
+        input_scaler=input_scaler,
+        target_scaler=target_scaler,
         variance=args.variance,
         uncertainty=not args.no_uncertainty,
         precision=args.precision,
@@ -196,12 +208,20 @@ def run(args: argparse.Namespace) -> None:
 def _read_table(args: argparse.Namespace) -> tuple[Any, dict[str, Any] | None]:
     """The transformer and, if the example is a table's file, its raw columns."""
     from ..export.interface.encoding.table import read_encoding
-    from ..export.sources.transformer_files import read_transformer
     from ..offline.feed.example import first_rows
 
-    transformer, notes = read_transformer(args.preprocessing, trust_pickle=args.trust_pickle)
-    for note in notes:
-        print(note, flush=True)
+    transformer = _read_fitted(args.preprocessing, args)
     if args.example is None or args.example.suffix.lower() in _TENSOR_FILES:
         return transformer, None
     return transformer, first_rows(args.example, read_encoding(transformer, args.columns)[0])
+
+
+def _read_fitted(path: Path | None, args: argparse.Namespace) -> Any:
+    if path is None:
+        return None
+    from ..export.sources.transformer_files import read_transformer
+
+    transformer, notes = read_transformer(path, trust_pickle=args.trust_pickle)
+    for note in notes:
+        print(note, flush=True)
+    return transformer

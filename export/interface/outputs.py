@@ -172,7 +172,9 @@ def _probabilities(
 def _targets(output: Output, meaning: Meaning) -> tuple[str, ...] | None:
     count = output.row_values if len(output.shape) <= 2 else None
     if meaning.labels is None:
-        return meaning.scaled if len(meaning.scaled) == count != 1 else None
+        # A label on an axis of one value would rename that column of a result.
+        fits = len(meaning.scaled) == count and output.row_shape != (1,)
+        return meaning.scaled if fits else None
     if len(meaning.labels) != count:
         raise ExportError(f"There are {len(meaning.labels)} labels, which do not fit {output}.")
     return meaning.labels

@@ -49,8 +49,8 @@ def read_transformer(path: Path, *, trust_pickle: bool) -> tuple[Any, list[str]]
         transformer = joblib.load(path)
     if not is_transformer(transformer):
         raise ExportError(
-            f"{path} holds a {type(transformer).__name__}. Save the fitted ColumnTransformer or "
-            "Pipeline alone, with joblib.dump."
+            f"{path} holds a {type(transformer).__name__}. Save the fitted ColumnTransformer, "
+            "Pipeline or scaler alone, with joblib.dump."
         )
     notes = [
         f"{path} was saved by scikit-learn {one.message.original_sklearn_version}, and is checked "

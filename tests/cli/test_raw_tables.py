@@ -249,3 +249,23 @@ def test_a_transformers_file_runs_code_only_if_it_is_trusted(tmp_path, dump):
     assert not (tmp_path / "ran").exists()
     read_transformer(path, trust_pickle=True)
     assert (tmp_path / "ran").exists()
+
+
+class Squeezed(nn.Module):
+    def forward(self, x):
+        return x.sum(1)
+
+
+def test_the_command_takes_scalers_and_labels_a_squeezed_target(tmp_path):
+    x = np.random.default_rng(0).normal(5, 3, (20, 2))
+    before = StandardScaler().fit(x)
+    after = StandardScaler().fit(pd.DataFrame({"price": [100.0, 300.0]}))
+    joblib.dump(before, tmp_path / "x.joblib")
+    joblib.dump(after, tmp_path / "y.joblib")
+    source = [f"{__file__}:Squeezed", "--input=x:float32[batch,2]", "--task=regression"]
+    scalers = [f"--input-scaler={tmp_path}/x.joblib", f"--target-scaler={tmp_path}/y.joblib"]
+    assert main(["export", *source, *scalers, f"-o{tmp_path}/bundle"]) == 0
+    model = dropserve.load(tmp_path / "bundle", device="cpu")
+    expected = before.transform(x).sum(1) * 100 + 200
+    np.testing.assert_allclose(model.predict(x)["output"], expected, atol=1e-3)
+    assert model.manifest.outputs[0].labels == ("price",)
