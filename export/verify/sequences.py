@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...errors import InputError
+from ...errors import DropserveError, InputError
 from ...runtime.bundle.folder import Bundle
 from ...runtime.bundle.manifest import BATCH, Manifest
 from ...runtime.engine.device import CPU
@@ -37,8 +37,22 @@ def add_extent(draft: Draft, example: Arrays) -> Draft:
             runs = [model.run, *([sampled_means(model)] if manifest.sampler else [])]
             with suppress(InputError):
                 if all(_obeys(run, row, axis, told) for run in runs):
-                    return draft.with_fields(extent=spec.name, paddable=not picks_values(draft))
+                    return draft.with_fields(
+                        extent=spec.name,
+                        least_length=int(not step_axis(spec) and _needs_a_step(model, row)),
+                        paddable=not picks_values(draft),
+                    )
     return draft
+
+
+def _needs_a_step(model: Model, row: Arrays) -> bool:
+    """Whether a length of zero fails. A model may well clamp it, or make a mask of it."""
+    name = str(model.manifest.extent)
+    try:
+        model.run(row | {name: np.zeros_like(row[name])})
+    except DropserveError:
+        return True
+    return False
 
 
 def _obeys(run: Callable[[Arrays], Arrays], row: Arrays, axis: str, manifest: Manifest) -> bool:

@@ -288,6 +288,8 @@ class Manifest(Record):
     # The input of lengths, or the mask of real steps, under which the export proved the same of
     # rows that a caller sends as arrays. It is filled in where it is left out.
     extent: str | None = _omitted_at(None)
+    # One where that input holds lengths, and the network cannot run on a length of zero.
+    least_length: int = _omitted_at(0)
     # What the layers compute in. Inputs and outputs keep their own types.
     precision: Precision = "fp32"
     sampler: Sampler | None = None

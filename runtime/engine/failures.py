@@ -37,6 +37,8 @@ def explain(error: Exception, device: Device) -> Exception:
     if "while running" in text and _UNSUITED.search(cause) and not _DEVICE.search(cause):
         # The graph's guard has put that number in the place of a negative index.
         cause = cause.replace(f"idx={BEYOND_ANY_TABLE}", "a negative index")
+        if "Invalid value/s in sequence_lens" in cause:
+            cause = "a sequence's length is below one, or beyond its row."
         return InputError(f"The network cannot run on this input: {cause}")
     return DeviceError(f"ONNX Runtime failed on the device {device}: {cause}")
 

@@ -73,6 +73,8 @@ def check_lengths(arrays: Arrays, lengths: RowLengths, manifest: Manifest) -> No
     spec = next(spec for spec in manifest.inputs if spec.name == manifest.extent)
     if not step_axis(spec) and (arrays[spec.name] > extent_for(arrays, lengths, manifest)).any():
         raise wrong_input(spec, "holds a length greater than that of its row")
+    if manifest.least_length and (least := arrays[spec.name].min()) < manifest.least_length:
+        raise wrong_input(spec, f"holds a length of {least}, and a row needs at least one step")
 
 
 def keep_lengths(arrays: Arrays, lengths: RowLengths, manifest: Manifest) -> Arrays:

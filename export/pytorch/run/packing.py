@@ -17,6 +17,8 @@ from torch.nn.utils import rnn
 PACK, PAD = rnn.pack_padded_sequence, rnn.pad_packed_sequence
 # Beyond any activation, so that a maximum or a minimum over the padding shows.
 _JUNK = 1e3
+# Times the largest activation: enough to show too, and yet a sum loses no digits to it.
+_SWING = 4.0
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Packing:
     full_width: bool = False
     # For the experiment: what two more steps of padding hold.
     junk: float | None = None
+    # Or they lie above and below the padding by `junk` times the largest value, and so cancel.
+    balanced: bool = False
     # The lengths and the width of each packing of the latest pass, by its `batch_sizes`.
     packed: dict[int, tuple[Tensor, Tensor, int]] = field(default_factory=dict)
     # What a trace uses for the two functions.
@@ -90,7 +94,13 @@ class Packing:
             return PAD(sequence, batch_first, padding_value, known[2] if self.full_width else None)
         longest = len(sequence.batch_sizes)
         padded, lengths = PAD(sequence, batch_first, padding_value, longest + 2)
-        padded.narrow(int(batch_first), longest, 2).fill_(self.junk)
+        more = padded.narrow(int(batch_first), longest, 2)
+        if self.balanced:
+            swing = self.junk * sequence.data.abs().max()
+            more.select(int(batch_first), 0).add_(swing)
+            more.select(int(batch_first), 1).sub_(swing)
+        else:
+            more.fill_(self.junk)
         return padded, lengths
 
 
@@ -100,10 +110,19 @@ def width_is_idle(packing: Packing, run: Callable[[], Mapping[str, Tensor]]) -> 
         expected = run()
     except Exception:
         return True  # Torch has no answer here to differ from.
+
+    def agree(answers: list[Mapping[str, Tensor]]) -> bool:
+        return all(_begins_with(one[name], expected[name]) for one in answers for name in expected)
+
     try:
         answers = []
         for packing.junk in (_JUNK, -_JUNK):
             answers.append(run())
+        if not agree(answers):
+            # A sum over the steps reads the padding, and yet more zeros add nothing to it.
+            answers, packing.balanced = [], True
+            for packing.junk in (0, _SWING, -_SWING):
+                answers.append(run())
     except Exception:
         # Something else has the padding's width: a mask made from the input, or from the lengths.
         packing.junk, packing.full_width = None, True
@@ -111,10 +130,8 @@ def width_is_idle(packing: Packing, run: Callable[[], Mapping[str, Tensor]]) -> 
             answers = [run()]
         except Exception:
             answers = []
-    packing.junk, packing.full_width = None, False
-    return bool(answers) and all(
-        _begins_with(answer[name], expected[name]) for answer in answers for name in expected
-    )
+    packing.junk, packing.balanced, packing.full_width = None, False, False
+    return bool(answers) and agree(answers)
 
 
 def _begins_with(longer: Tensor, expected: Tensor) -> bool:

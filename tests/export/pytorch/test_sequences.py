@@ -60,6 +60,11 @@ def pooled_with_the_padding(self, x, lengths):
     return pad_packed_sequence(self.rnn(packed(x, lengths))[0], batch_first=True)[0].mean(1)
 
 
+def summed(self, x, lengths):
+    padded = pad_packed_sequence(self.rnn(packed(x, lengths))[0], batch_first=True)[0]
+    return padded.sum(1) / lengths[:, None]
+
+
 def unpacked(self, x, lengths):
     start = self.start.expand(-1, len(x), -1)
     return self.rnn(x, (start[..., :3].contiguous(), start.contiguous()))[0].mean(1)
@@ -105,9 +110,17 @@ def test_rows_need_not_be_sorted_even_where_torch_asks_for_that(bundles):
     np.testing.assert_allclose(mixed, bundles["gru"].predict(OTHER)["output"][order], atol=1e-6)
 
 
+def test_a_sum_over_the_steps_takes_uneven_rows(tmp_path):
+    model = Reader(summed, nn.LSTM, bidirectional=True)
+    bundle = exported(model, EXAMPLE, tmp_path, inputs=SPECS)
+    uneven = [row[:length].tolist() for row, length in zip(*OTHER, strict=True)]
+    expected = model.eval()(*OTHER).detach()
+    np.testing.assert_allclose(bundle.predict({"x": uneven})["output"], expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("length", [0, -1, 8, 2**32 + 1])
 def test_a_length_that_the_row_cannot_have_is_refused(length, bundles):
-    with pytest.raises(InputError):
+    with pytest.raises(InputError, match="'lengths' holds a length"):
         bundles["lstm"].predict((OTHER[0], np.array([7, 4, length, 1])))
 
 
