@@ -15,6 +15,7 @@ from .probe.holding import Holds
 from .probe.probe import Probe
 from .probe.replay import replay
 from .probe.sites import Sites, find_sites
+from .probe.skips import skipped_draws
 from .run.draws import Draw, listing, some_of
 from .run.locations import matching, users_line
 from .run.private_copy import all_modules
@@ -57,10 +58,13 @@ def _marked(probe: Probe, plain: Plain, sites: Sites) -> Marked:
             "Export with --strip SITE for the smaller spread of the other sites."
         )
     places = {name: place for place, name in sites.names.items()}
+    skipped = skipped_draws(probe, plain.trials[0].inputs, sites.policy)
 
     def reference(arrays: Arrays, given: Given) -> Arrays:
         with _unless_the_model_fails(probe, arrays):
-            return replay(probe, sites, arrays, lambda at, size: given(sites.names[at], size))
+            return replay(
+                probe, sites, skipped, arrays, lambda at, size: given(sites.names[at], size)
+            )
 
     neutrals = {name: sites.neutrals.get(place) for name, place in places.items()}
     check = Check(

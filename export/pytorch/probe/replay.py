@@ -3,7 +3,7 @@
 Only the primitive draws are replaced, so this shares no logic with the rewriting that it checks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,10 +27,21 @@ from .taint import arguments_of, is_draw
 type AtPlace = Callable[[Place, Sequence[int]], np.ndarray]
 
 
-def replay(probe: Probe, sites: Sites, arrays: Arrays, given: AtPlace) -> Arrays:
-    network, policy = probe.network, sites.policy
+def replay(
+    probe: Probe, sites: Sites, skipped: Mapping[Place, set[Place]], arrays: Arrays, noise: AtPlace
+) -> Arrays:
+    """`skipped` has, for a gate, the draws that are not made when it drops."""
+    network, policy, places = probe.network, sites.policy, Places()
     tensors = network.tensors(arrays)
-    given = partial(_packed_too, network.packing, given) if network.packing else given
+    noise = partial(_packed_too, network.packing, noise) if network.packing else noise
+
+    def given(place: Place, shape: Sequence[int]) -> np.ndarray:
+        values = noise(place, shape)
+        if place in skipped:
+            kept = getattr(sites.draws[place].noise, policy.answers[place])
+            if (values != np.float32(kept)).all():
+                places.absent |= skipped[place]
+        return values
 
     def source(draw: Draw, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         if sites.draws.get(draw.place) != draw:
@@ -44,11 +55,11 @@ def replay(probe: Probe, sites: Sites, arrays: Arrays, given: AtPlace) -> Arrays
             skips = {p: skip for p, skip in policy.skips.items() if p in answers}
             real_ifs = replace(policy, answers=answers, skips=skips)
             with probe.lifting(policy):
-                return to_arrays(run(network, tensors, real_ifs, source, Places()).outputs)
+                return to_arrays(run(network, tensors, real_ifs, source, places).outputs)
         with (
             probe.lifting(policy, numbers=True),
             answering_reads(policy.pinned),
-            _Injector(sites, given),
+            _Injector(sites, given, places),
         ):
             return to_arrays(network(*tensors))
     finally:
@@ -67,9 +78,9 @@ def _packed_too(packing: Packing, given: AtPlace, place: Place, shape: Sequence[
 class _Injector(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, sites: Sites, given: AtPlace) -> None:
+    def __init__(self, sites: Sites, given: AtPlace, places: Places) -> None:
         super().__init__()
-        self._draws, self._given, self._places = sites.draws, given, Places()
+        self._draws, self._given, self._places = sites.draws, given, places
         self._lifted = sites.policy.lifted
 
     def __torch_dispatch__(

@@ -61,6 +61,8 @@ class _SiteSearch:
         self._probe, self._trial, self._comparison = probe, trial, comparison
         self.policy = policy
         self.trace: Trace
+        # The lines of tosses that steer an `if` for which no gate was found.
+        self._ungated: set[Line] = set()
 
     def pin_what_changes_the_outputs(self) -> dict[Place, Draw]:
         """Pin the reads under which the model fails or returns other things, such as a loss.
@@ -150,6 +152,8 @@ class _SiteSearch:
         self.policy, self.trace = answer_tosses(self._probe, inputs, self.policy)
         skips = find_skips(self._probe, inputs, self.policy, self.trace, self._comparison)
         self.policy = replace(self.policy, skips=skips)
+        run = self.trace.run
+        self._ungated |= {place.file_line for place in run.asked.keys() - skips.keys() - run.split}
 
     def pin_unsampled(
         self, lost: dict[Place, Draw], stripped: set[Place], names: dict[Place, str]
@@ -157,7 +161,7 @@ class _SiteSearch:
         """Take eval mode's path around sites that cannot be sampled, if the user stripped them."""
         stuck = self._stuck(self.trace)
         if left := [draw for draw in [*stuck, *lost.values()] if draw.place not in stripped]:
-            raise _unsampled(left, names)
+            raise _unsampled(left, names, self._ungated)
         wanted = self.trace.sites.keys() - stripped
         for read in self.trace.run.reads if stuck else ():
             trace = self._try(self._pinning(read))
@@ -298,12 +302,22 @@ class _SiteSearch:
         return shapes[0] == shapes[1]
 
 
-def _unsampled(draws: Sequence[Draw], names: dict[Place, str]) -> UncertaintyUnavailableError:
+def _unsampled(
+    draws: Sequence[Draw], names: dict[Place, str], ungated: set[Line]
+) -> UncertaintyUnavailableError:
     owners = " ".join(f"--strip {name}" for name in dict.fromkeys(d.place.owner for d in draws))
     if len(draws) < 5:
         owners = " ".join(f"--strip {names[draw.place]}" for draw in draws)
+    lines = dict.fromkeys(draw.place.source for draw in draws if draw.place.file_line in ungated)
+    cause = (
+        f"The `if` that the draw at {', '.join(lines)} decides does more than skip calls of "
+        "modules: dropping is not the same as their giving zeros, or their input. An activation "
+        "inside the `if` does that, as in relu(x + f(x)) where x can be negative. Move such a "
+        "step out of the `if`, or put all that is skipped in a module which the `if` calls.\n"
+    )
     return UncertaintyUnavailableError(
         "These sites cannot be sampled, and a spread without them would be too small:\n"
-        f"{listing(draws, names)}\nWrite a skip with dropserve.models.StochasticDepth, or export "
+        f"{listing(draws, names)}\n{cause if lines else ''}"
+        "Write a skip with dropserve.models.StochasticDepth, or export "
         f"with {owners} to sample the other sites alone."
     )

@@ -65,6 +65,29 @@ def gates_hold(probe: Probe, arrays: Arrays, policy: Policy, comparison: Compari
     return not comparison.mismatch(probe.call(arrays, real), probe.call(arrays, gated))
 
 
+def skipped_draws(probe: Probe, arrays: Arrays, policy: Policy) -> dict[Place, set[Place]]:
+    """For each gate: the draws that are not made when its real `if` drops."""
+    if not policy.skips:
+        return {}
+    real = replace(policy, skips={})
+    full = probe.follow(arrays, real).steps
+    if all(step.nth == 1 or step in policy.skips for step in full if isinstance(step, Place)):
+        return {}  # No draw's number can shift.
+    skipped, kept = {}, _unnumbered(full)
+    for place in policy.skips:
+        answers = {**policy.answers, place: _OTHER[policy.answers[place]]}
+        short = _unnumbered(probe.follow(arrays, replace(real, answers=answers)).steps)
+        start = next((i for i, step in enumerate(short) if [step] != kept[i : i + 1]), len(short))
+        end = start + len(kept) - len(short)
+        if kept[:start] + kept[end:] == short:
+            skipped[place] = {step for step in full[start:end] if isinstance(step, Place)}
+    return skipped
+
+
+def _unnumbered(steps: list[Place | str]) -> list[Place | str]:
+    return [replace(step, nth=1) if isinstance(step, Place) else step for step in steps]
+
+
 def _candidates(place: Place, kept: Run, dropped: Run) -> Iterator[Skip]:
     full, short = kept.calls, dropped.calls
     start = next((i for i, call in enumerate(short) if call != full[i]), len(short))

@@ -32,6 +32,8 @@ class Run:
     split: set[Place] = field(default_factory=set)
     # Every call of a module as it begins, with the calls that it is inside.
     calls: list[tuple[ModuleCall, tuple[ModuleCall, ...]]] = field(default_factory=list)
+    # The draws, and the paths of those calls, in the order in which they came.
+    steps: list[Place | str] = field(default_factory=list)
 
 
 def run(
@@ -42,7 +44,7 @@ def run(
     places: Places,
     on_escape: Callable[[list[Tensor]], None] = lambda tensors: None,
 ) -> Run:
-    result = Run()
+    result = Run(steps=places.steps)
     with ExitStack() as stack:
         if means := {place: m for place, m in policy.means.items() if place in policy.held}:
             source = stack.enter_context(HeldAtMeans(means)).before(source)
@@ -73,6 +75,7 @@ def _following_calls(
     def before(module: nn.Module, args: Any) -> None:
         path = vars(module)[PATH]
         counts[path] += 1
+        result.steps.append(path)
         result.calls.append(((path, counts[path]), tuple(open_calls)))
         open_calls.append((path, counts[path]))
 

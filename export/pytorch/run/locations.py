@@ -99,9 +99,14 @@ class Places:
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str, int, bool]] = Counter()
+        # Those handed out, in order; among them, a run may note the paths of the modules it calls.
+        self.steps: list[Place | str] = []
+        # Those of draws that this pass skips. Later draws on their lines keep their own numbers.
+        self.absent: set[Place] = set()
 
     def restart(self) -> None:
         self._counts.clear()
+        self.steps.clear()
 
     def next(self, frame: FrameType | None = None, *, in_torch: bool = True) -> Place:
         module = line = fallback = None
@@ -118,8 +123,12 @@ class Places:
                 break
         file, number = line or fallback or ("unknown", 0)
         key = module or "", file, number, in_torch
-        self._counts[key] += 1
-        return Place(module or "", file, number, self._counts[key], in_torch)
+        while True:
+            self._counts[key] += 1
+            place = Place(module or "", file, number, self._counts[key], in_torch)
+            if place not in self.absent:
+                self.steps.append(place)
+                return place
 
 
 def site_names(places: Iterable[Place]) -> dict[Place, str]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from nets import Net, assert_matches_torch, assert_same_moments, exported, rows, training_draws
 from torch import nn
+from torch.nn import functional as F
 from transformers import BartConfig
 from transformers.models.bart.modeling_bart import BartEncoder
 
@@ -178,3 +179,27 @@ def test_a_stripped_skip_leaves_the_other_sites_sampled(tmp_path):
     bundle = exported(Net(middle, drop=nn.Dropout(0.3)), X, tmp_path, strip=["model"])
     twin = Net(lambda self, h: (h := self.drop(h)) + self.block(h), drop=nn.Dropout(0.3))
     assert_same_moments(bundle.uncertainty(X, samples=1024)["output"], training_draws(twin, X))
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["functional", "shared"])
+def test_a_skipped_body_may_share_its_dropout_with_the_other_turns(shared, tmp_path):
+    def middle(self, h):
+        for block in self.blocks:
+            if self.training and random.random() < 0.3:
+                continue
+            branch = block(h)
+            h = h + (self.drop(branch) if shared else F.dropout(branch, 0.3, self.training))
+        return h
+
+    assert_sampled(Net(middle, blocks=blocks(3), drop=nn.Dropout(0.3)), tmp_path, [0.3] * 3)
+
+
+def test_a_skip_around_an_activation_is_refused_with_its_line_and_cause(tmp_path):
+    def middle(self, h):
+        h = h - 1
+        return h if self.training and random.random() < 0.3 else (h + self.block(h)).relu()
+
+    bundle = exported(Net(middle), X, tmp_path)
+    cause = r"draw at test_python_skips.py:\d+ decides does more than skip.*An activation"
+    with pytest.raises(UncertaintyUnavailableError, match=cause):
+        bundle.uncertainty(X)
