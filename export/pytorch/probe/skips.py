@@ -39,7 +39,7 @@ def find_skips(
 ) -> dict[Place, Skip]:
     """The gate of each answered toss that has one."""
     steady = replace(policy, held=dict.fromkeys(trace.sites, "mean"))
-    skips = {}
+    skips: dict[Place, Skip] = {}
     for place in [place for place in trace.run.asked if place not in trace.run.split]:
         drop = _OTHER[policy.answers[place]]
         dropped = probe.follow(arrays, replace(steady, answers={**policy.answers, place: drop}))
@@ -49,7 +49,11 @@ def find_skips(
                 outputs = probe.call(arrays, gated)
             except Exception:
                 continue  # The call's input and output do not have one shape.
-            if not comparison.mismatch(outputs, to_arrays(dropped.outputs)):
+            if comparison.mismatch(outputs, to_arrays(dropped.outputs)):
+                continue
+            # An earlier block may be all that makes it so, as one that ends in a ReLU is.
+            together = replace(steady, skips={**skips, place: skip})
+            if not skips or gates_hold(probe, arrays, together, comparison):
                 skips[place] = skip
                 break
     return skips

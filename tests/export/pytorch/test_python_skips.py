@@ -203,3 +203,20 @@ def test_a_skip_around_an_activation_is_refused_with_its_line_and_cause(tmp_path
     cause = r"draw at test_python_skips.py:\d+ decides does more than skip.*An activation"
     with pytest.raises(UncertaintyUnavailableError, match=cause):
         bundle.uncertainty(X)
+
+
+class SkipsItself(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Linear(16, 16)
+
+    def forward(self, x):
+        if self.training and random.random() < 0.3:
+            return x
+        return (x + self.branch(x)).relu()
+
+
+def test_a_gate_holds_when_the_activation_before_it_is_skipped_too(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 16), SkipsItself(), SkipsItself())
+    assert_sampled(model, tmp_path, [0.3] * 2)
