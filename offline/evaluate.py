@@ -100,7 +100,6 @@ def _measure(
     agreement.require_the_models_order()
 
     notes = [*source.data.notes, *target.notes, *(strange.data.notes if strange else ())]
-    notes += agreement.doubts()
     report: Findings = {
         "bundle": shown(Path(path).resolve().name),
         "version": bundle.version,
@@ -117,6 +116,7 @@ def _measure(
         "sampled": None,
     } | {side: tally.measures() for side, tally in tallies.items()}
     notes += _class_notes((report["sampled"] or report["plain"]).get("classes", {}), output)
+    notes += agreement.doubts()
     if strange and (ensemble or output.activation or output.own_variance):
         name = shown(strange.data.path.resolve().name)
         report["unfamiliar"] = {"data": name, "rows": strange.data.rows}

@@ -50,6 +50,7 @@ def assert_sampled(case, bundle):
             assert_same_moments(estimate, found)
 
 
+@pytest.mark.slow(seconds=4)
 @pytest.mark.parametrize("path", CASES, ids=[path.stem for path in CASES])
 def test_a_reported_case_is_refused_or_exported_and_sampled(path, tmp_path):
     case = runpy.run_path(str(path))

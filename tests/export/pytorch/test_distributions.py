@@ -47,7 +47,9 @@ def many(free, positive):
     }
 
 
-def test_a_head_exports_whether_it_returns_a_distribution_or_its_parameters(tmp_path):
+def test_a_head_exports_whether_it_returns_a_distribution_or_its_parameters(tmp_path, monkeypatch):
+    # torch.compile, in another test, turns the checks off for the whole process.
+    monkeypatch.setattr(laws.Distribution, "_validate_args", True)
     model = Head(many)
     options = {"task": {"kind": "classification"}, "variance": "loc=scale:std"}
     bundle = exported(model, X[:2], tmp_path, **options)

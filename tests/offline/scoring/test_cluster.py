@@ -69,6 +69,7 @@ def test_images_travel_to_the_actors(cluster, tmp_path):
     assert (tmp_path / "ray.csv").read_bytes() == (tmp_path / "one.csv").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_node_killed_midway_changes_nothing_in_the_result(cluster, tmp_path):
     nodes, address = cluster
     np.savez(tmp_path / "in.npz", input=features(20_000), id=np.arange(20_000))
