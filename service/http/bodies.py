@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import orjson
-import simdjson
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 
 from ...errors import InputError
@@ -14,7 +13,7 @@ from ..errors import Reason, Refusal, too_large
 from ..settings import MIB, Limits
 from .large_json import read_with_arrays
 
-# simdjson's own limit.
+# orjson's own limit.
 MAX_NESTING = 1024
 # An empty list takes three bytes to send and seventy to hold.
 MAX_CONTAINERS = 1 << 22
@@ -63,8 +62,9 @@ def _parse(text: bytes) -> Any:
     if len(text) >= LARGE_JSON_BYTES and (request := read_with_arrays(text)):
         return request
     try:
-        return simdjson.loads(text)
-    except ValueError, RuntimeError:
+        # Not simdjson, which overruns its memory on a very long list.
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
         pass
     # Python's clients write NaN for a missing value, which no fast parser takes.
     try:

@@ -13,6 +13,8 @@ _MAX_ENTRIES = 16
 _MAX_AXES = 32
 # simdjson finds a key by walking its object, so reading every key takes quadratic time.
 _MAX_KEYS = 256
+# simdjson stops counting a list's items here, and its binding then writes past the list's end.
+_MAX_ITEMS = 0xFFFFFF
 
 
 def read_with_arrays(text: bytes) -> dict[str, Any] | None:
@@ -20,6 +22,8 @@ def read_with_arrays(text: bytes) -> dict[str, Any] | None:
 
     None wherever that could differ from reading it the usual way, which then also names any fault.
     """
+    if len(text) >= 2 * _MAX_ITEMS and text.count(b",") >= _MAX_ITEMS:
+        return None
     arrays: list[np.ndarray] = []
     try:
         request = _read(Parser().parse(text), (), arrays)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from serving import same
 
+from dropserve.service.http.bodies import parse_object
 from dropserve.service.http.large_json import read_with_arrays
 
 NUMBERS = st.integers(-(2**54), 2**54) | st.floats(-1e9, 1e9) | st.integers(0, 9)
@@ -68,3 +69,9 @@ def test_a_tensor_is_freed_with_its_request():
 )
 def test_what_is_not_plainly_a_tensor_is_left_to_the_usual_way(inputs):
     assert read_with_arrays(f'{{"inputs": {inputs}}}'.encode()) is None
+
+
+def test_a_list_longer_than_simdjson_counts_is_read_whole():
+    count = 2**24 + 1000
+    body = b'{"inputs":[[1]],"other":[' + b"1," * (count - 1) + b"1]}"
+    assert len(parse_object(body)["other"]) == count
